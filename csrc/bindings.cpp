@@ -1,0 +1,95 @@
+// The Python extension. It holds no kernels: each instruction set has a library of its own, so the
+// linker can never hand an AVX-512 copy of an inline function to a CPU that lacks it.
+#include <dlfcn.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "kernels.h"
+
+namespace py = pybind11;
+
+namespace pybind11::detail {
+
+// None, or (address, dtype code, sizes, strides).
+template <>
+struct type_caster<mmk::Tensor> {
+  PYBIND11_TYPE_CASTER(mmk::Tensor, const_name("tuple | None"));
+
+  bool load(handle source, bool) {
+    if (source.is_none()) return true;
+    const auto [address, dtype, sizes, strides] = source.cast<std::tuple<size_t, int, tuple, tuple>>();
+    if (sizes.size() > std::size(value.size)) return false;
+    value.data = reinterpret_cast<void*>(address);
+    value.dtype = static_cast<mmk::DType>(dtype);
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      value.size[i] = sizes[i].cast<int64_t>();
+      value.stride[i] = strides[i].cast<int64_t>();
+    }
+    return true;
+  }
+};
+
+template <>
+struct type_caster<mmk::GridRun> {
+  PYBIND11_TYPE_CASTER(mmk::GridRun, const_name("tuple[int, int, int, int]"));
+
+  bool load(handle source, bool) {
+    std::tie(value.first_cell, value.first_token, value.height, value.width) =
+        source.cast<std::tuple<long long, long long, int, int>>();
+    return true;
+  }
+};
+
+}  // namespace pybind11::detail
+
+namespace {
+
+void* find_symbol(const std::string& library, const char* name) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* symbol = handle ? dlsym(handle, name) : nullptr;
+  if (!symbol) throw py::import_error(dlerror());
+  return symbol;
+}
+
+py::dict open_kernels(const std::string& library, const std::string& libtorch_cpu) {
+  mmk::ThreadPool pool;
+  pool.parallel_for =
+      reinterpret_cast<decltype(pool.parallel_for)>(find_symbol(libtorch_cpu, "torch_parallel_for"));
+  pool.get_num_threads = reinterpret_cast<decltype(pool.get_num_threads)>(
+      find_symbol(libtorch_cpu, "torch_get_num_threads"));
+  const mmk::Kernels* kernels =
+      reinterpret_cast<decltype(&mmkernels_open)>(find_symbol(library, "mmkernels_open"))(pool);
+  py::dict functions;
+#define MMK_BIND(name, ...) \
+  functions[#name] = py::cpp_function(kernels->name, py::call_guard<py::gil_scoped_release>());
+  MMK_KERNELS(MMK_BIND)
+#undef MMK_BIND
+  return functions;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names{"portable"};
+#if defined(__x86_64__)
+  // Every CPU with AVX2 and FMA also has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return names;
+  names.push_back("avx2");
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return names;
+  }
+  names.push_back("avx512");
+  if (__builtin_cpu_supports("avx512bf16")) names.push_back("avx512_bf16");
+#endif
+  return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("instruction_sets", &instruction_sets, "The builds this CPU can run, fastest last.");
+  module.def("open_kernels", &open_kernels, "Load one build and return its kernels by name.");
+}

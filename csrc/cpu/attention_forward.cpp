@@ -1,0 +1,151 @@
+// Attention forward. A task packs one head's keys and values, then runs an online softmax for one
+// panel of queries after another. Heads are split further only when threads would otherwise idle.
+#include <limits>
+
+#include "attention.h"
+
+namespace mmk {
+namespace {
+
+constexpr int64_t kKeyBlock = 96;  // a block of scores stays in L1
+
+template <class T>
+class Forward {
+ public:
+  Forward(int64_t longest, int64_t dim, float scale)
+      : dim_(dim),
+        words_(dim / kPerWord<T>),
+        pitch_(round_up(dim, kLanes)),
+        rate_(scale * kLog2E),
+        keys_(round_up(longest, kTileRows) * words_),
+        values_(ceil_div(longest, kPerWord<T>) * pitch_),
+        queries_(words_ * kPanel),
+        scores_(kKeyBlock * kPanel),
+        output_(dim * kPanel) {}
+
+  void pack(Span span, In key_mask, Head<T> k, Head<T> v) {
+    list_keys(span, key_mask, visible_);
+    pack_rows(k, visible_, keys_);
+    pack_columns(v, visible_.size(), [&](int64_t j) { return visible_[j]; }, values_, pitch_);
+  }
+
+  template <int kVectors>
+  void attend(Head<T> q, int64_t first, int64_t count, Head<T> out, float* largest, float* log_total) {
+    pack_panel(q, first, count, queries_);
+    std::fill_n(static_cast<float*>(output_), dim_ * kPanel, 0.f);
+    Vec peak[kVectors], total[kVectors] = {}, factors[kVectors];
+    for (Vec& lanes : peak) lanes = splat(std::numeric_limits<float>::lowest());
+
+    const int64_t keys = visible_.size();
+    for (int64_t start = 0; start < keys; start += kKeyBlock) {
+      const int64_t block = std::min(kKeyBlock, keys - start);
+      Vec previous[kVectors];
+      std::copy_n(peak, kVectors, previous);
+      score<kVectors>(keys_ + start * words_, block, peak);
+      for (int v = 0; v < kVectors; ++v) {
+        factors[v] = exp2<float>((previous[v] - peak[v]) * rate_);
+        total[v] *= factors[v];
+      }
+      exponentiate<kVectors>(block, peak, total);
+      mix<kVectors>(values_ + start / kPerWord<T> * pitch_, block, factors);
+    }
+
+    for (int v = 0; v < kVectors; ++v) factors[v] = keys ? 1.f / total[v] : Vec{};
+    unpack_panel(output_, factors, out, first, count);
+    for (int64_t i = 0; i < count; ++i) {
+      largest[first + i] = keys ? peak[i / kLanes][i % kLanes] : 0;
+      log_total[first + i] = keys ? std::log2(total[i / kLanes][i % kLanes]) : 0;
+    }
+  }
+
+ private:
+  // The three steps are not inlined, so that each has every register to itself.
+  template <int kVectors>
+  __attribute__((noinline)) void score(const float* keys, int64_t block, Vec* peak) {
+    const int64_t words = words_;
+    const float* const queries = queries_;
+    float* const scores = scores_;
+    for (int64_t j = 0; j < block; j += kTileRows) {
+      Vec tile[kTileRows][kVectors];
+      multiply<T>(tile, keys + j * words, words, 1, queries, kPanel, words);
+      MMK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        Vec highest = peak[v];
+        MMK_UNROLL
+        for (int i = 0; i < kTileRows; ++i) {
+          store(scores + (j + i) * kPanel + v * kLanes, tile[i][v]);
+          highest = max(tile[i][v], highest);
+        }
+        peak[v] = highest;
+      }
+    }
+  }
+
+  // Turns scores into weights in place, as words, and adds them to `total`.
+  template <int kVectors>
+  __attribute__((noinline)) void exponentiate(int64_t block, const Vec* peak, Vec* total) {
+    const float rate = rate_;
+    float* const scores = scores_;
+    Vec shift[kVectors], sums[kVectors] = {};
+    std::copy_n(peak, kVectors, shift);
+    for (int64_t j = 0; j < block; j += kPerWord<T>) {
+      MMK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const float* source = scores + j * kPanel + v * kLanes;
+        Vec weights = exp2<T>((load(source) - shift[v]) * rate);
+        sums[v] += weights;
+        if constexpr (kPerWord<T> == 2) {
+          const Vec second = j + 1 < block ? exp2<T>((load(source + kPanel) - shift[v]) * rate) : Vec{};
+          sums[v] += second;
+          weights = join_pair(weights, second);
+        }
+        store(scores + j / kPerWord<T> * kPanel + v * kLanes, weights);
+      }
+    }
+    for (int v = 0; v < kVectors; ++v) total[v] += sums[v];
+  }
+
+  template <int kVectors>
+  __attribute__((noinline)) void mix(const float* values, int64_t block, const Vec* keep) {
+    accumulate_panel<T, kVectors>(output_, keep, values, pitch_, dim_, scores_, block);
+  }
+
+  const int64_t dim_, words_, pitch_;
+  const float rate_;
+  std::vector<int64_t> visible_;
+  Scratch keys_, values_, queries_, scores_, output_;
+};
+
+}  // namespace
+
+// q, k, v [B, heads, S, D] -> out, and stats [2, B, heads, S]: each row's largest unscaled score and
+// the log2 of its sum of weights. They stay apart because their sum rounds away the second at large logits.
+void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out,
+                       Out stats) {
+  const Spans spans(q, cu_seqlens);
+  const int64_t heads = q.size[1], longest = spans.longest(), all_heads = spans.count() * heads;
+  const int64_t threads = thread_count();
+  const int64_t splits = all_heads % threads == 0 && !cu_seqlens
+                             ? 1
+                             : std::min(ceil_div(8 * threads, all_heads), ceil_div(longest, 2 * kPanel));
+  with_dtype(q.dtype, [&](auto element) {
+    using T = decltype(element);
+    parallel_tasks(all_heads * splits, [&] {
+      return [&, forward = Forward<T>(longest, q.size[3], scale), packed = int64_t{-1}](int64_t task) mutable {
+        const int64_t index = task / splits, split = task % splits, h = index % heads;
+        const Span span = spans[index / heads];
+        const int64_t b = span.batch, panels = ceil_div(span.length, kPanel);
+        for (int64_t p = panels * split / splits; p < panels * (split + 1) / splits; ++p) {
+          if (std::exchange(packed, index) != index) forward.pack(span, key_mask, {k, b, h}, {v, b, h});
+          const int64_t count = std::min<int64_t>(kPanel, span.length - p * kPanel);
+          with_vectors(ceil_div(count, kLanes), [&](auto vectors) {
+            forward.template attend<vectors()>({q, b, h}, span.first + p * kPanel, count, {out, b, h},
+                                               stats.at<float>(0, b, h), stats.at<float>(1, b, h));
+          });
+        }
+      };
+    });
+  });
+}
+
+}  // namespace mmk

@@ -1,0 +1,84 @@
+// Windowed mean pooling. A thread takes a range of merged tokens and streams along channels, so
+// every byte is read or written once and nothing is transposed.
+#include "parallel.h"
+#include "simd.h"
+
+namespace mmk {
+namespace {
+
+// Calls f(batch, token, window) for every token of `merged`, in parallel.
+template <class F>
+void for_windows(In merged, const std::vector<GridRun>& runs, int height, int width, F f) {
+  const int64_t tokens = merged.size[1];
+  const int64_t grain = row_grain(merged.size[2] * std::min<int64_t>(int64_t{height} * width, 1024));
+  parallel_ranges(merged.size[0] * tokens, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t token = i % tokens;
+      f(i / tokens, token, locate_window(runs.data(), runs.size(), token, height, width));
+    }
+  });
+}
+
+// Averages kVectors vectors of channels; the last of them has `count` real lanes.
+template <int kVectors, class T>
+MMK_INLINE void average(const T* corner, int64_t cell_stride, Window window, T* target, int count) {
+  Vec totals[kVectors] = {};
+  for (int64_t row = 0; row < window.rows; ++row) {
+    const T* cell = corner + row * window.pitch * cell_stride;
+    for (int col = 0; col < window.cols; ++col, cell += cell_stride) {
+      MMK_UNROLL
+      for (int i = 0; i < kVectors; ++i) totals[i] += load(cell + i * kLanes, count);
+    }
+  }
+  const float cells = static_cast<float>(window.rows) * window.cols;
+  MMK_UNROLL
+  for (int i = 0; i < kVectors; ++i) store(target + i * kLanes, totals[i] / cells, count);
+}
+
+}  // namespace
+
+// x [B, cells, C] -> merged [B, tokens, C]
+void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int window_height,
+                   int window_width) {
+  constexpr int kVectors = 8;
+  const int64_t channels = x.size[2], cell_stride = x.stride[1];
+  with_dtype(x.dtype, [&](auto element) {
+    using T = decltype(element);
+    for_windows(merged, runs, window_height, window_width, [&](int64_t b, int64_t token, Window w) {
+      const T* corner = x.at<T>(b, w.first_cell);
+      T* target = merged.at<T>(b, token);
+      int64_t c = 0;
+      for (; c + kVectors * kLanes <= channels; c += kVectors * kLanes) {
+        average<kVectors>(corner + c, cell_stride, w, target + c, kLanes);
+      }
+      for_vectors(channels - c, [&](int64_t i, int count) MMK_LAMBDA_INLINE {
+        average<1>(corner + c + i, cell_stride, w, target + c + i, count);
+      });
+    });
+  });
+}
+
+// grad [B, tokens, C] -> grad_x [B, cells, C]. The cells before the first run get zeros.
+void merge_backward(In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height,
+                    int window_width) {
+  const int64_t channels = grad.size[2];
+  with_dtype(grad.dtype, [&](auto element) {
+    using T = decltype(element);
+    for_windows(grad, runs, window_height, window_width, [&](int64_t b, int64_t token, Window w) {
+      if (token == 0) std::fill_n(grad_x.at<T>(b), runs[0].first_cell * channels, T{});
+      const T* source = grad.at<T>(b, token);
+      T* corner = grad_x.at<T>(b, w.first_cell);
+      const float cells = static_cast<float>(w.rows) * w.cols;
+      for_vectors(channels, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
+        store(corner + c, load(source + c, count) / cells, count);
+      });
+      for (int64_t row = 0; row < w.rows; ++row) {
+        for (int64_t col = row == 0; col < w.cols; ++col) {
+          convert_row(corner, corner + (row * w.pitch + col) * channels, channels);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace mmk

@@ -1,0 +1,225 @@
+// One vector type for every instruction set, on the compiler's vector extensions. All intrinsics in
+// the project are in this file. CMake defines MMK_AVX2, MMK_AVX512 and MMK_AVX512_BF16 per build.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <type_traits>
+#include <utility>
+
+#include "../kernels.h"
+
+#if defined(MMK_AVX2) || defined(MMK_AVX512)
+#include <immintrin.h>
+#endif
+
+#define MMK_INLINE inline __attribute__((always_inline))
+#define MMK_LAMBDA_INLINE __attribute__((always_inline))
+#define MMK_UNROLL _Pragma("GCC unroll 16")
+
+namespace mmk {
+
+#if defined(MMK_AVX512)
+constexpr int kLanes = 16;
+#elif defined(MMK_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// Calls f with a value of the element type that `dtype` names.
+template <class F>
+void with_dtype(DType dtype, F f) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return f(float{});
+    case DType::kFloat16:
+      return f(Half{});
+    case DType::kBFloat16:
+      return f(BFloat16{});
+    default:
+      throw std::invalid_argument("the CPU kernels take float32, float16 and bfloat16");
+  }
+}
+
+// Subtracting zero, unlike adding it, changes no value, so it folds to a broadcast.
+MMK_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Returns b where either is NaN.
+MMK_INLINE Vec max(Vec a, Vec b) {
+#if defined(MMK_AVX512)
+  return (Vec)_mm512_max_ps((__m512)a, (__m512)b);
+#elif defined(MMK_AVX2)
+  return (Vec)_mm256_max_ps((__m256)a, (__m256)b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+MMK_INLINE float sum_lanes(Vec x) {
+  float total = 0;
+  for (int i = 0; i < kLanes; ++i) total += x[i];
+  return total;
+}
+
+MMK_INLINE Bits widen(Shorts x) {
+#if defined(MMK_AVX512)
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)x);
+#elif defined(MMK_AVX2)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
+// Every lane must fit 16 bits.
+MMK_INLINE Shorts narrow(Bits x) {
+#if defined(MMK_AVX2)
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                  _mm256_extracti128_si256((__m256i)x, 1));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
+
+MMK_INLINE Vec decode(Vec x, float) { return x; }
+MMK_INLINE Vec encode(Vec x, float) { return x; }
+
+MMK_INLINE Vec decode(Shorts x, BFloat16) { return (Vec)(widen(x) << 16); }
+
+// Rounds to nearest even.
+MMK_INLINE Shorts encode(Vec x, BFloat16) {
+  const Bits bits = (Bits)x;
+  const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return narrow(x == x ? rounded : Bits{} + 0x7fc0);
+}
+
+MMK_INLINE Vec decode(Shorts x, Half) {
+#if defined(MMK_AVX512)
+  return (Vec)_mm512_cvtph_ps((__m256i)x);
+#elif defined(MMK_AVX2)
+  return (Vec)_mm256_cvtph_ps((__m128i)x);
+#else
+  const Bits bits = widen(x), exponent = bits & 0x7c00, magnitude = (bits & 0x7fff) << 13;
+  const Bits subnormal = (Bits)((Vec)(magnitude + (113 << 23)) - 0x1p-14f);
+  const Bits finite = exponent == 0 ? subnormal : magnitude + (112 << 23);
+  return (Vec)((exponent == 0x7c00 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#endif
+}
+
+MMK_INLINE Shorts encode(Vec x, Half) {
+#if defined(MMK_AVX512)
+  return (Shorts)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(MMK_AVX2)
+  return (Shorts)_mm256_cvtps_ph((__m256)x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const Bits magnitude = (Bits)x & 0x7fffffff;
+  // Adding 0.5 leaves a subnormal's rounded mantissa in the low bits.
+  const Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - (126 << 23);
+  const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  Bits bits = magnitude < (113 << 23) ? subnormal : normal;
+  bits = magnitude >= (143 << 23) ? Bits{} + 0x7c00 : bits;
+  bits = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : bits;
+  return narrow(bits | ((Bits)x >> 16 & 0x8000));
+#endif
+}
+
+// Reads `count` elements as floats; the other lanes are zero.
+template <class T>
+MMK_INLINE Vec load(const T* source, int count = kLanes) {
+  decltype(encode(Vec{}, T{})) raw{};
+  std::memcpy(&raw, source, count * sizeof(T));
+  return decode(raw, T{});
+}
+
+template <class T>
+MMK_INLINE void store(T* target, Vec x, int count = kLanes) {
+  const auto raw = encode(x, T{});
+  std::memcpy(static_cast<void*>(target), &raw, count * sizeof(T));
+}
+
+// Calls f(offset, count) for each vector of a row. Only the last call has a run-time count.
+template <class F>
+MMK_INLINE void for_vectors(int64_t length, F f) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= length; offset += kLanes) f(offset, kLanes);
+  if (offset < length) f(offset, static_cast<int>(length - offset));
+}
+
+template <class From, class To>
+MMK_INLINE void convert_row(const From* source, To* target, int64_t length) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::memcpy(target, source, length * sizeof(To));
+  } else {
+    for_vectors(length, [&](int64_t i, int count) MMK_LAMBDA_INLINE {
+      store(target + i, load(source + i, count), count);
+    });
+  }
+}
+
+// Interleaves the lanes of a and b, from lane kFirst on.
+template <int kFirst, int... kLane>
+MMK_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+MMK_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  MMK_UNROLL
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    Vec mixed[kLanes];
+    MMK_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
+      mixed[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+    }
+    MMK_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
+#if defined(MMK_AVX512_BF16)
+constexpr bool kHasPairDot = true;
+
+// Each lane of a and b holds two bfloat16 values; adds both products to the lane of `total`.
+MMK_INLINE Vec pair_dot(Vec total, Vec a, Vec b) {
+  return (Vec)_mm512_dpbf16_ps((__m512)total, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool kHasPairDot = false;
+Vec pair_dot(Vec total, Vec a, Vec b);  // named only in discarded branches
+#endif
+
+// Uninitialised floats, aligned to a cache line.
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : data_(new (kAlignment) float[count]) {}
+  operator float*() const { return data_.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(float* data) const { operator delete[](data, kAlignment); }
+  };
+  std::unique_ptr<float[], Free> data_;
+};
+
+}  // namespace mmk

@@ -1,0 +1,72 @@
+// The boundary between the Python extension and one instruction set's build of the CPU kernels.
+// Shapes, dtypes and index values have been checked in Python before they get here.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "window_geometry.h"
+
+namespace mmk {
+
+enum class DType { kFloat32, kFloat16, kBFloat16, kOther };
+
+// A borrowed tensor whose last dimension is dense. `data` is null for an absent optional one.
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::kOther;
+  int64_t size[4] = {};
+  int64_t stride[4] = {};
+
+  explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  T* at(int64_t i = 0, int64_t j = 0, int64_t k = 0) const {
+    return static_cast<T*>(data) + i * stride[0] + j * stride[1] + k * stride[2];
+  }
+};
+
+using In = const Tensor&;
+using Out = const Tensor&;
+
+// torch's stable C entry points for its thread pool.
+struct ThreadPool {
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                          void (*body)(int64_t, int64_t, void*), void* context);
+  int32_t (*get_num_threads)(uint32_t* count);
+};
+
+// Each kernel is declared once here; the table and the Python bindings are generated from the list.
+// Shapes are given where the kernel is defined.
+#define MMK_KERNELS(X)                                                                          \
+  X(merge_forward, In x, Out merged, const std::vector<GridRun>& runs, int window_height,       \
+    int window_width)                                                                           \
+  X(merge_backward, In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height,   \
+    int window_width)                                                                           \
+  X(route, In visual_mask, Out order, Out text_count)                                           \
+  X(gather_rows, In source, In rows, Out gathered)                                              \
+  X(scatter_rows, In source, In rows, Out scattered, In cos, In sin, bool transposed)           \
+  X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, \
+    In bias, float eps, Out tokens)                                                             \
+  X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers,  \
+    In weight, float eps, Out grad_patches, Out grad_prefix, Out sums)                          \
+  X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out,      \
+    Out stats)                                                                                  \
+  X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask,               \
+    In cu_seqlens, float scale, Out grad_q, Out grad_k, Out grad_v)
+
+struct Kernels {
+#define MMK_FIELD(name, ...) void (*name)(__VA_ARGS__);
+  MMK_KERNELS(MMK_FIELD)
+#undef MMK_FIELD
+};
+
+#define MMK_DECLARE(name, ...) void name(__VA_ARGS__);
+MMK_KERNELS(MMK_DECLARE)
+#undef MMK_DECLARE
+
+}  // namespace mmk
+
+// The only symbol that a kernel library exports.
+extern "C" __attribute__((visibility("default"))) const mmk::Kernels* mmkernels_open(
+    mmk::ThreadPool pool);

@@ -1,0 +1,1 @@
+"""Non-causal attention for vision towers."""

@@ -1,0 +1,1 @@
+"""Assembly of a vision tower's input sequence."""

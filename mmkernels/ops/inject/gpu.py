@@ -1,0 +1,40 @@
+from typing import Any
+
+from torch import Tensor
+
+from mmkernels.ops.inject import kernels
+from mmkernels.ops.inject.rows import prefix_rows
+from mmkernels.runtime import gpu
+
+
+def _launch(kernel: Any, programs: int, inputs: tuple[Any, ...], *rest: Any) -> None:
+    patches, prefix, position, view_index, registers, weight = inputs
+    views, count, channels = patches.shape
+    patches, prefix = gpu.dense_rows(patches), gpu.dense_rows(prefix_rows(views, prefix, view_index))
+    register_count = 0 if registers is None else len(registers)
+    block = gpu.power_of_two(channels)
+    gpu.launch(
+        kernel,
+        programs,
+        patches,
+        *(patches, patches.stride()[:2], prefix, prefix.stride()[:2], len(prefix), position.contiguous()),
+        *[None if tensor is None else tensor.contiguous() for tensor in (view_index, registers, weight)],
+        prefix.shape[1] + register_count + count,
+        *rest,
+        PREFIX=prefix.shape[1],
+        REGISTERS=register_count,
+        CHANNELS=channels,
+        BLOCK=block,
+        num_warps=min(max(block // 256, 1), 16),
+    )
+
+
+def inject_prefix(*args: Any) -> None:
+    *inputs, bias, eps, tokens = args
+    bias = None if bias is None else bias.contiguous()
+    _launch(kernels.inject_forward, tokens.shape[0] * tokens.shape[1], tuple(inputs), bias, eps, tokens)
+
+
+def inject_prefix_backward(grad: Tensor, *args: Any) -> None:
+    grad = gpu.dense_rows(grad)
+    _launch(kernels.inject_backward, grad.shape[1], args[:6], grad, grad.stride()[:2], len(grad), *args[6:])

@@ -1,0 +1,1 @@
+"""Windowed mean pooling of visual tokens."""

@@ -1,0 +1,1 @@
+"""Rotary position embedding, rotate-half as in Llama."""

@@ -1,0 +1,1 @@
+"""Linear layers whose weight depends on each token's modality."""

@@ -1,0 +1,132 @@
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmkernels.ops.rope.gpu import apply_rope
+from mmkernels.ops.routed import kernels
+from mmkernels.ops.routed.arguments import Projection, split_qkv
+from mmkernels.runtime import gpu
+
+_MAX_FUSED_HEAD = 256  # a tile must hold a whole head to rotate it
+
+
+def route(visual_mask: Tensor, order: Tensor, text_count: Tensor) -> None:
+    mask = visual_mask.contiguous().view(torch.uint8)
+    gpu.launch(kernels.route, 1, mask, mask, mask.numel(), order, text_count, BLOCK=4096, num_warps=8)
+
+
+def _tiles(kernel: str, tokens: Tensor) -> dict[str, Any]:
+    # Small tiles keep every multiprocessor busy when there are few rows.
+    return gpu.tiles(kernel, tokens, "many" if tokens.shape[0] * tokens.shape[1] > 512 else "few")
+
+
+def _contiguous(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(tensor.contiguous() for tensor in tensors)
+
+
+def _plan(order: Tensor, text_count: Tensor) -> tuple[Tensor, Tensor, int]:
+    return order.contiguous(), text_count, order.numel()
+
+
+def _row_tiles(order: Tensor, height: int) -> int:
+    """Each expert starts a tile of its own, which takes at most one more than a dense product."""
+    return gpu.ceil_div(order.numel(), height) + 1
+
+
+def _first_tiles(widths: Sequence[int], per_tile: int) -> tuple[int, ...]:
+    return tuple(accumulate([gpu.ceil_div(width, per_tile) for width in widths], initial=0))
+
+
+def project(
+    x: Tensor,
+    order: Tensor,
+    text_count: Tensor,
+    projections: Sequence[Projection],
+    outputs: Sequence[Tensor],
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> None:
+    tiles = _tiles("routed_forward", x)
+    rows, widths = gpu.dense_rows(x.flatten(0, 1)), tuple(output.shape[2] for output in outputs)
+    head_dim = padded_head = per_tile = tiles["BLOCK_N"]
+    angles: tuple[Any, ...] = (None, None, 1)
+    if cos is not None and sin is not None:
+        head_dim, padded_head = cos.shape[2], gpu.power_of_two(cos.shape[2])
+        tiles["BLOCK_N"] = max(tiles["BLOCK_N"], padded_head)
+        per_tile = tiles["BLOCK_N"] // padded_head * head_dim
+        angles = (cos.contiguous(), sin.contiguous(), cos.shape[0] * cos.shape[1])
+    first_tiles = _first_tiles(widths, per_tile)
+    # In the kernel's order: q's text and visual expert, then k's, then v's.
+    weights = _contiguous([weight for projection in projections for weight in projection[:2]])
+    biases = [bias for projection in projections for bias in projection[2:]]
+    gpu.launch(
+        kernels.routed_forward,
+        _row_tiles(order, tiles["BLOCK_M"]) * first_tiles[-1],
+        x,
+        *(rows, rows.stride(0), *_plan(order, text_count), weights),
+        tuple(weight if bias is None else bias.contiguous() for weight, bias in zip(weights, biases, strict=True)),
+        *(tuple(outputs), *angles),
+        HAS_BIAS=sum(1 << i for i, bias in enumerate(biases) if bias is not None),
+        DEPTH=x.shape[2],
+        WIDTHS=widths,
+        FIRST_TILES=first_tiles,
+        HEAD_DIM=head_dim,
+        PADDED_HEAD=padded_head,
+        **tiles,
+    )
+
+
+def routed_linear(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> None:
+    project(x, order, text_count, [Projection(*rest[:4])], rest[4:])
+
+
+def routed_qkv(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> None:
+    projections, (cos, sin, head_dim, q, k, v) = split_qkv(rest)
+    if cos is None or head_dim <= _MAX_FUSED_HEAD:
+        return project(x, order, text_count, projections, (q, k, v), cos, sin)
+    plain_q, plain_k = torch.empty_like(q), torch.empty_like(k)
+    project(x, order, text_count, projections, (plain_q, plain_k, v))
+    apply_rope(plain_q, cos, sin, False, q)
+    apply_rope(plain_k, cos, sin, False, k)
+
+
+def routed_input_grad(
+    grads: list[Tensor],
+    order: Tensor,
+    text_count: Tensor,
+    text_weights: list[Tensor],
+    visual_weights: list[Tensor],
+    grad_x: Tensor,
+) -> None:
+    tiles, width = _tiles("routed_input_grad", grad_x), grad_x.shape[2]
+    gpu.launch(
+        kernels.routed_input_grad,
+        _row_tiles(order, tiles["BLOCK_M"]) * gpu.ceil_div(width, tiles["BLOCK_N"]),
+        grad_x,
+        *(_contiguous(grads), *_plan(order, text_count), _contiguous(text_weights), _contiguous(visual_weights), grad_x),
+        DEPTHS=tuple(grad.shape[2] for grad in grads),
+        WIDTH=width,
+        **tiles,
+    )
+
+
+def routed_weight_grad(
+    grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool, *outputs: Tensor
+) -> None:
+    tiles, rows = _tiles("routed_weight_grad", x), gpu.dense_rows(x.flatten(0, 1))
+    heights = tuple(grad.shape[2] for grad in grads)
+    first_tiles = _first_tiles(heights, tiles["BLOCK_M"])
+    gpu.launch(
+        kernels.routed_weight_grad,
+        first_tiles[-1] * (gpu.ceil_div(x.shape[2], tiles["BLOCK_N"]) + 1),
+        x,
+        *(_contiguous(grads), rows, rows.stride(0), *_plan(order, text_count), int(visual)),
+        *(outputs[: len(grads)], outputs[len(grads) :]),
+        HEIGHTS=heights,
+        FIRST_TILES=first_tiles,
+        WIDTH=x.shape[2],
+        **tiles,
+    )

@@ -1,0 +1,214 @@
+"""Matrix products over tokens sorted by modality.
+
+Rows are gathered in the load and scattered in the store. Tiles are derived from the text count, which stays on the
+device, so a tile never mixes experts. Every index read from the plan is bounded before use. Q, K and V share a launch:
+their column tiles follow one another, and FIRST_TILES says where each begins.
+"""
+
+import triton
+import triton.language as tl
+
+from mmkernels.ops.rope.kernels import rotate_half
+
+GROUP = tl.constexpr(8)  # row tiles that sweep the columns together, so weights are reused from L2
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def route(visual_mask, tokens, order, text_count, BLOCK: tl.constexpr):
+    """One program counts the text tokens, then places every token. It runs once per forward pass."""
+    texts = tl.zeros((), tl.int32)
+    for start in range(0, tokens, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        texts += tl.sum((tl.load(visual_mask + index, index < tokens, 1) == 0).to(tl.int32))
+    tl.store(text_count, texts)
+    placed = tl.zeros((), tl.int32)
+    for start in range(0, tokens, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        is_text = (tl.load(visual_mask + index, index < tokens, 1) == 0).to(tl.int32)
+        texts_before = placed + tl.cumsum(is_text, 0) - is_text
+        tl.store(order + tl.where(is_text == 1, texts_before, texts + (index - texts_before)), index, index < tokens)
+        placed += tl.sum(is_text)
+
+
+@triton.jit
+def _tile_position(row_tiles, col_tiles):
+    group, inside = tl.program_id(0) // (GROUP * col_tiles), tl.program_id(0) % (GROUP * col_tiles)
+    height = tl.minimum(row_tiles - group * GROUP, GROUP)
+    return group * GROUP + inside % height, inside // height
+
+
+@triton.jit
+def _bounded(index, limit):
+    return tl.minimum(tl.maximum(index, 0), limit)
+
+
+@triton.jit
+def _load_rows(order, start, end, tokens, COUNT: tl.constexpr):
+    """The tokens at places [start, start + COUNT) of the plan. Places from `end` on give token 0, marked not real."""
+    places = start + tl.arange(0, COUNT)
+    rows = _bounded(tl.load(order + places, places < end, 0), tokens - 1)
+    return rows.to(tl.int64)[:, None], (places < end)[:, None]
+
+
+@triton.jit
+def _expert_tile(text_count, tokens, col_tiles, BLOCK_M: tl.constexpr):
+    """This program's expert, its range of places in the plan, and its column tile."""
+    row_tile, col_tile = _tile_position(tl.cdiv(tokens, BLOCK_M) + 1, col_tiles)
+    texts = _bounded(tl.load(text_count), tokens)
+    text_tiles = tl.cdiv(texts, BLOCK_M)
+    visual = row_tile >= text_tiles
+    start = tl.where(visual, texts + (row_tile - text_tiles) * BLOCK_M, row_tile * BLOCK_M)
+    return visual, start, tl.where(visual, tokens, texts), col_tile
+
+
+@triton.jit
+def _pick(options, index):
+    choice = options[0]
+    for i in tl.static_range(1, len(options)):
+        choice = tl.where(index == i, options[i], choice)
+    return choice
+
+
+@triton.jit
+def _find_projection(tile, FIRST_TILES: tl.constexpr, SIZES: tl.constexpr):
+    """Which of q, k and v a tile belongs to, its index there, and that projection's size."""
+    index, inside, size = tl.zeros((), tl.int32), tile, tl.full((), SIZES[0], tl.int32)
+    for i in tl.static_range(1, len(SIZES)):
+        later = tile >= FIRST_TILES[i]
+        index = tl.where(later, i, index)
+        inside = tl.where(later, tile - FIRST_TILES[i], inside)
+        size = tl.where(later, SIZES[i], size)
+    return index, inside, size
+
+
+@triton.jit
+def _accumulate(
+    total, rows, weights, weight_step, real_cols,
+    DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """total += rows[:, k] * weights[k * weight_step, :] over k; `rows` is a column and `weights` a row of pointers."""
+    steps = tl.arange(0, BLOCK_K)
+    rows += steps[None, :]
+    weights += steps[:, None] * weight_step
+    for start in range(0, DEPTH, BLOCK_K):
+        if DEPTH % BLOCK_K == 0:
+            left, right = tl.load(rows), tl.load(weights, real_cols, 0.0)
+        else:
+            left = tl.load(rows, steps[None, :] < DEPTH - start, 0.0)
+            right = tl.load(weights, real_cols & (steps[:, None] < DEPTH - start), 0.0)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+        rows += BLOCK_K
+        weights += BLOCK_K * weight_step
+    return total
+
+
+@triton.jit
+def _store_rotated(total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM: tl.constexpr, PADDED: tl.constexpr):
+    """Halves the tile until it is one head, so that only one head's angles are in registers at a time."""
+    ROWS: tl.constexpr = total.shape[0]
+    COLS: tl.constexpr = total.shape[1]
+    low, high = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLS // 2)), (0, 2, 1)))
+    if COLS > PADDED:
+        _store_rotated(low, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM, PADDED)
+        later_col = first_col + COLS // 2 // PADDED * HEAD_DIM
+        _store_rotated(high, out, real_rows, later_col, width, cos, sin, angle_at, HEAD_DIM, PADDED)
+    else:
+        HALF: tl.constexpr = HEAD_DIM // 2
+        dims = tl.arange(0, COLS // 2)[None, :]
+        real = real_rows & (dims < HALF) & (first_col < width)
+        tl.store(out + first_col + dims, rotate_half(low, high, cos, sin, angle_at + dims, real, 0, -1.0), real)
+        at = angle_at + HALF + dims
+        tl.store(out + first_col + HALF + dims, rotate_half(high, low, cos, sin, at, real, 0, 1.0), real)
+
+
+@triton.jit(do_not_specialize=["tokens", "angle_rows"])
+def routed_forward(
+    x, x_stride, order, text_count, tokens, weights, biases, outputs, cos, sin, angle_rows,
+    HAS_BIAS: tl.constexpr, DEPTH: tl.constexpr, WIDTHS: tl.constexpr, FIRST_TILES: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED_HEAD: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Bit i of HAS_BIAS says whether biases[i] is real. Without RoPE a "head" is the whole tile."""
+    visual, start, end, col_tile = _expert_tile(text_count, tokens, FIRST_TILES[len(WIDTHS)], BLOCK_M)
+    if start < end:
+        projection, col_tile, width = _find_projection(col_tile, FIRST_TILES, WIDTHS)
+        expert = 2 * projection + visual.to(tl.int32)
+        rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
+
+        first_col = col_tile * (BLOCK_N // PADDED_HEAD * HEAD_DIM)
+        lanes = tl.arange(0, BLOCK_N)[None, :]
+        if HEAD_DIM == PADDED_HEAD:
+            cols = first_col + lanes
+            real_cols = cols < width
+        else:  # each half of a head is padded to a power of two
+            cols = first_col + lanes // (PADDED_HEAD // 2) * (HEAD_DIM // 2) + lanes % (PADDED_HEAD // 2)
+            real_cols = (cols < width) & (lanes % (PADDED_HEAD // 2) < HEAD_DIM // 2)
+
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        weight = _pick(weights, expert) + cols.to(tl.int64) * DEPTH
+        total = _accumulate(total, x + rows * x_stride, weight, 1, real_cols, DEPTH, BLOCK_K, PRECISION)
+        if HAS_BIAS != 0:
+            present = (tl.full((), HAS_BIAS, tl.int32) >> expert & 1) == 1
+            total += tl.load(_pick(biases, expert) + cols, real_cols & present, 0.0).to(tl.float32)
+
+        out = _pick(outputs, projection) + rows * width
+        if cos is None:
+            tl.store(out + cols, total, real_rows & real_cols)
+        elif projection == 2:
+            tl.store(out + cols, total, real_rows & real_cols)
+        else:
+            angle_at = (rows.to(tl.int32) % angle_rows).to(tl.int64) * HEAD_DIM
+            _store_rotated(total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM, PADDED_HEAD)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def routed_input_grad(
+    grads, order, text_count, tokens, text_weights, visual_weights, grad_x,
+    DEPTHS: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """The forward product with the weights read the other way; q, k and v add into one tile."""
+    visual, start, end, col_tile = _expert_tile(text_count, tokens, (WIDTH + BLOCK_N - 1) // BLOCK_N, BLOCK_M)
+    if start < end:
+        rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
+        cols = col_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for i in tl.static_range(len(DEPTHS)):
+            weight = tl.where(visual, visual_weights[i], text_weights[i]) + cols
+            total = _accumulate(
+                total, grads[i] + rows * DEPTHS[i], weight, WIDTH, cols < WIDTH, DEPTHS[i], BLOCK_K, PRECISION
+            )
+        tl.store(grad_x + rows * WIDTH + cols, total, real_rows & (cols < WIDTH))
+
+
+@triton.jit(do_not_specialize=["tokens", "visual"])
+def routed_weight_grad(
+    grads, x, x_stride, order, text_count, tokens, visual, grad_weights, grad_biases,
+    HEIGHTS: tl.constexpr, FIRST_TILES: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """A program sums one tile of dW over all of one expert's tokens. One more column of programs sums the bias."""
+    COL_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    row_tile, col_tile = _tile_position(FIRST_TILES[len(HEIGHTS)], COL_TILES + 1)
+    projection, row_tile, height = _find_projection(row_tile, FIRST_TILES, HEIGHTS)
+    texts = _bounded(tl.load(text_count), tokens)
+    first, end = tl.where(visual == 1, texts, 0), tl.where(visual == 1, tokens, texts)
+    outs = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    grad, real_outs = _pick(grads, projection) + outs[None, :], outs[None, :] < height
+
+    if col_tile == COL_TILES:
+        sums = tl.zeros((BLOCK_K, BLOCK_M), tl.float32)
+        for start in range(first, end, BLOCK_K):
+            rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_K)
+            sums += tl.load(grad + rows * height, real_rows & real_outs, 0.0).to(tl.float32)
+        tl.store(_pick(grad_biases, projection) + outs, tl.sum(sums, 0), outs < height)
+    else:
+        cols = col_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for start in range(first, end, BLOCK_K):
+            rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_K)
+            left = tl.load(grad + rows * height, real_rows & real_outs, 0.0)
+            right = tl.load(x + rows * x_stride + cols, real_rows & (cols < WIDTH), 0.0)
+            total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
+        target = _pick(grad_weights, projection) + outs.to(tl.int64)[:, None] * WIDTH + cols
+        tl.store(target, total, (outs[:, None] < height) & (cols < WIDTH))

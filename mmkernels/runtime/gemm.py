@@ -1,0 +1,37 @@
+"""The fastest of torch's CPU matrix products for this machine."""
+
+import torch
+from torch import Tensor
+
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# torch's default fp32 GEMM is MKL, which leaves AVX-512 unused on AMD. With AVX2 alone the two are level.
+PREFER_ONEDNN = _HAS_ONEDNN and _CAPABILITY == "AVX512"
+NATIVE_DTYPES = {torch.float32}
+if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    NATIVE_DTYPES.add(torch.bfloat16)
+if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported():
+    NATIVE_DTYPES.add(torch.float16)
+FEW_ROWS = 4  # up to here, reading the weight once is all that counts
+
+
+def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
+    """Without hardware for a 16-bit type, converting to fp32 is several times faster than torch's fallback."""
+    return dtype if dtype in NATIVE_DTYPES or rows <= FEW_ROWS else torch.float32
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``x @ weight.T + bias`` for a matrix `x`, in the dtype of `x` and without autograd."""
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype).contiguous()
+    if PREFER_ONEDNN and x.dtype == torch.float32 and len(x) > FEW_ROWS and torch.backends.mkldnn.enabled:
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def transposed_product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """``out = a.T @ b``, the shape of a weight gradient."""
+    if a.dtype == out.dtype and not (PREFER_ONEDNN and a.dtype == torch.float32 and len(a) > FEW_ROWS):
+        torch.mm(a.T, b, out=out)
+    else:
+        out.copy_(linear(a.T, b.T))

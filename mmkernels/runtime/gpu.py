@@ -1,0 +1,52 @@
+"""Device queries and Triton launches. Tests without a GPU replace the queries."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmkernels.runtime import tuning
+
+
+@cache
+def architecture(device: torch.device) -> int:
+    """The compute capability, as in sm_90."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def current_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)  # the public call builds a Stream object each time
+
+
+def arithmetic(tensor: Tensor) -> str:
+    """How matrix products on this tensor are done: "half", "tf32" or "ieee"."""
+    if tensor.dtype != torch.float32:
+        return "half"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def tiles(kernel: str, tensor: Tensor, *shape_class: str) -> dict[str, Any]:
+    """The tile sizes and launch options for a matrix kernel, as keyword arguments."""
+    kind = arithmetic(tensor)
+    config = tuning.lookup(architecture(tensor.device), "/".join((kernel, kind, *shape_class)))
+    return {**config, "PRECISION": "ieee" if kind == "ieee" else "tf32"}
+
+
+def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:
+    """Launch on the device of `anchor`. Grids have one dimension, since the other two end at 65,535."""
+    with torch.cuda.device(anchor.get_device()):
+        kernel[(programs,)](*args, **options)
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,116 @@
+"""Registers ops under ``torch.ops.mmkernels``.
+
+An op is a ``check`` and an ``allocate``, which both take its arguments. Together they are its fake rule, and they also
+run before each real kernel, so fake and real outputs cannot differ and no pointer is used unchecked. The function of
+the op's name in the ``cpu`` or ``gpu`` module of its package then gets the arguments, followed by the outputs to fill.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmkernels.runtime import backends, native
+
+Cast = Callable[[torch.dtype, Sequence[Any]], Sequence[Any]]
+
+_library = torch.library.Library("mmkernels", "DEF")
+MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implements it
+OPS: dict[str, "Op"] = {}
+
+
+def can_autocast(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in backends.KERNEL_DTYPES
+
+
+def cast_down(dtype: torch.dtype, args: Sequence[Any]) -> list[Any]:
+    """The autocast rule of matrix products."""
+    return [arg.to(dtype) if can_autocast(arg) else arg for arg in args]
+
+
+def cast_to_widest(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:
+    """The autocast rule of sums."""
+    return cast_down(torch.float32, args) if len({arg.dtype for arg in args if can_autocast(arg)}) > 1 else args
+
+
+@cache
+def _kernel(package: str, module: str, name: str) -> Callable[..., None]:
+    return getattr(import_module(f"{package}.{module}"), name)
+
+
+def _no_second_derivative(name: str, *_: Any) -> None:
+    raise NotImplementedError(
+        f"mmkernels::{name} has no derivative. For gradients of gradients, use mmkernels.backend('reference')."
+    )
+
+
+class Op:
+    """A custom op. Calling it runs the kernel where there is one, and otherwise the reference."""
+
+    def __init__(
+        self,
+        package: str,
+        schema: str,
+        check: Callable[..., None],
+        allocate: Callable[..., Any],
+        reference: Callable[..., Any] | None = None,
+        cast: Cast | None = None,
+    ) -> None:
+        self.name = schema.partition("(")[0]
+        self.package, self.check, self.allocate, self.reference, self.cast = package, check, allocate, reference, cast
+        OPS[self.name] = self
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(torch.ops.mmkernels, self.name).default
+        torch.library.register_fake(self.overload, self._outputs, lib=_library)
+        for device_type, key in (("cpu", "CPU"), ("cuda", "CUDA")):
+            _library.impl(self.name, partial(self.run, device_type), key)
+            if cast is not None:
+                _library.impl(self.name, partial(self._autocast, device_type), f"Autocast{key}")
+        if reference is None:  # a backward op
+            self.differentiate(partial(_no_second_derivative, self.name))
+
+    def differentiate(self, backward: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
+        torch.library.register_autograd(self.overload, backward, setup_context=save, lib=_library)
+
+    def __call__(self, *args: Any) -> Any:
+        if self.reference is None or backends.use_kernels(args[0]):
+            return self.overload(*args)
+        device_type = args[0].device.type
+        if self.cast and torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            args = tuple(self.cast(torch.get_autocast_dtype(device_type), args))
+        self.check(*args)
+        if not torch.compiler.is_compiling():
+            backends.record(self.name, "reference")
+        return self.reference(*args)
+
+    def _outputs(self, *args: Any) -> Any:
+        self.check(*args)
+        return self.allocate(*args)
+
+    def _autocast(self, device_type: str, *args: Any) -> Any:
+        assert self.cast is not None
+        cast = self.cast(torch.get_autocast_dtype(device_type), args)
+        with torch.autocast(device_type, enabled=False):
+            return self.overload(*cast)
+
+    def run(self, device_type: str, *args: Any) -> Any:
+        """The implementation for one device type."""
+        outputs = self._outputs(*args)
+        first = args[0] if isinstance(args[0], Tensor) else args[0][0]
+        if first.dtype == torch.float64 or not backends.has_kernels(first.device):
+            raise TypeError(
+                f"torch.ops.mmkernels.{self.name} has no kernel for {first.dtype} on {first.device}; "
+                "the functions in mmkernels use the reference there"
+            )
+        buffers = (outputs,) if isinstance(outputs, Tensor) else outputs
+        if first.numel() == 0:  # whatever is not empty itself is an empty sum
+            for buffer in buffers:
+                buffer.zero_()
+            return outputs
+        module = MODULES[device_type]
+        _kernel(self.package, module, self.name)(*args, *buffers)
+        backends.record(self.name, "gpu" if module == "gpu" else f"cpu/{native.instruction_set}")
+        return outputs

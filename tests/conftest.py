@@ -1,0 +1,76 @@
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads starve the other test processes
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import mmkernels
+from mmkernels.runtime import native
+from tests.support.accuracy import BackEnd
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# A folder of kernel libraries built another way (sanitized, emulated, with a planted bug), and which of them to test.
+OTHER_BUILD = os.environ.get("MMKERNELS_TEST_BUILD")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=8 if INTERPRETED else 25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def back_ends():
+    if INTERPRETED:
+        return ["simulated"]
+    if OTHER_BUILD:
+        return [f"cpu/{name[11:-3]}" for name in sorted(os.listdir(OTHER_BUILD)) if name.startswith("libkernels_")]
+    cpu = [f"cpu/{name}" for name in native.instruction_sets()]
+    return ["reference", *cpu, pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=back_ends())
+def back_end(request, monkeypatch):
+    """Runs a test on each implementation. Deterministic mode also fills fresh buffers with NaN."""
+    name, default = request.param, native.instruction_set
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if name == "simulated":
+        from tests.support import simulator
+
+        simulator.install(monkeypatch)
+    elif name.startswith("cpu/"):
+        native.load(name[4:], native.FOLDER / (OTHER_BUILD or ""))
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with mmkernels.backend("reference" if name == "reference" else "fused"):
+        yield BackEnd("gpu" if name in ("cuda", "simulated") else name, "cuda" if name == "cuda" else "cpu")
+    torch.use_deterministic_algorithms(False)
+    native.load(default)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param

@@ -1,0 +1,104 @@
+"""Compiles the GPU kernels through their real launch path, on meta tensors, and records the launches.
+
+Reading a meta tensor raises, so whatever runs here is also free of host synchronisation.
+"""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+from mmkernels.runtime import backends, gpu, registry
+from tests.support.fake_driver import FakeDriver, install_driver
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+
+
+@dataclass
+class Launch:
+    name: str
+    programs: int
+    cubin: bytes
+    kernel: object = None  # Triton's compiled kernel
+
+    def _dump(self, flag):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.cubin)
+            file.flush()
+            tool = triton.knobs.nvidia.cuobjdump.path
+            return subprocess.run([tool, flag, file.name], check=True, capture_output=True, text=True).stdout
+
+    @cached_property
+    def sass(self):
+        return self._dump("-sass").split(f"Function : {self.name}\n")[1].split("Function : ")[0]
+
+    @cached_property
+    def resources(self):
+        line = self._dump("-res-usage").split(f"Function {self.name}:\n")[1].splitlines()[0]
+        return {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", line)}
+
+    def ptxas_log(self):
+        with tempfile.TemporaryDirectory() as folder:
+            with open(f"{folder}/k.ptx", "w") as file:
+                file.write(self.kernel.asm["ptx"])
+            command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", "k.cubin"]
+            return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+
+
+class Recorder(FakeDriver, TorchDispatchMode):
+    """Stands in for both drivers, and while active sends mmkernels' ops on meta tensors to their GPU code."""
+
+    def __init__(self, architecture):
+        FakeDriver.__init__(self)
+        TorchDispatchMode.__init__(self)
+        self.architecture, self.launches = architecture, []
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY[device]},
+            load_binary=lambda *_: (object(), object(), 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "mmkernels":
+            return registry.OPS[function._opname].run("cuda", *args)
+        return function(*args, **(kwargs or {}))
+
+    def run(self, module, name, blocks, threads, parameters):
+        self.launches.append(Launch(name, blocks, module))
+
+    def get_current_device(self):
+        return self.architecture  # Triton caches kernels by device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+    def launcher_cls(self, source, metadata):
+        return lambda *_: None
+
+
+def install(monkeypatch, architecture):
+    recorder = Recorder(architecture)
+    run = triton.JITFunction.run
+
+    def record(self, *args, grid, **kwargs):
+        kernel = run(self, *args, grid=grid, **kwargs)
+        assert len(grid) == 1
+        assert 0 < grid[0] < 2**31
+        assert kernel.metadata.global_scratch_size == 0
+        recorder.launches.append(Launch(kernel.name, grid[0], kernel.asm["cubin"], kernel))
+
+    install_driver(monkeypatch, recorder)
+    monkeypatch.setattr(triton.runtime.driver, "_active", recorder)
+    monkeypatch.setattr(triton.JITFunction, "run", record)
+    monkeypatch.setattr(gpu, "architecture", lambda device: architecture)
+    monkeypatch.setattr(backends, "has_kernels", lambda device: True)
+    return recorder

@@ -1,0 +1,49 @@
+"""Each op as users write it in eager PyTorch. Shares no code with the package's references."""
+
+import torch
+import torch.nn.functional as F
+
+
+def merge(x, grid, window, prefix=0):
+    (height, width), (rows, cols) = grid, (window, window) if isinstance(window, int) else window
+    image = x[:, prefix:].reshape(len(x), height, width, x.shape[2])
+    corners = [(top, left) for top in range(0, height, rows) for left in range(0, width, cols)]
+    return torch.stack([image[:, top : top + rows, left : left + cols].mean((1, 2)) for top, left in corners], 1)
+
+
+def routed_linear(x, mask, text_weight, visual_weight, text_bias=None, visual_bias=None):
+    text, visual = F.linear(x[~mask], text_weight, text_bias), F.linear(x[mask], visual_weight, visual_bias)
+    return text.new_zeros(*mask.shape, len(text_weight)).index_put((~mask,), text).index_put((mask,), visual)
+
+
+def angles(positions, head_dim):
+    frequencies = 10000.0 ** (-torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
+    turns = (positions[..., None] * frequencies).repeat(1, 1, 2)
+    return turns.cos(), turns.sin()
+
+
+def rope(x, cos, sin):
+    half = x.shape[-1] // 2
+    return (x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None]).to(x.dtype)
+
+
+def routed_qkv(x, mask, text, visual, head_dim, text_biases=None, visual_biases=None, cos_sin=None, norms=None):
+    parts = zip(text, visual, text_biases or [None] * 3, visual_biases or [None] * 3, strict=True)
+    q, k, v = (routed_linear(x, mask, *part).unflatten(2, (-1, head_dim)).transpose(1, 2) for part in parts)
+    if norms:
+        q, k = norms[0](q), norms[1](k)
+    return (rope(q, *cos_sin), rope(k, *cos_sin), v) if cos_sin else (q, k, v)
+
+
+def attention_weights(q, k, scale=None, key_mask=None, lengths=None):
+    logits = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    allowed = torch.ones_like(logits, dtype=torch.bool)
+    if key_mask is not None:
+        allowed = allowed & key_mask[:, None, None]
+    if lengths is not None:
+        allowed = allowed & torch.block_diag(*[allowed.new_ones(n, n) for n in lengths])
+    return logits.masked_fill(~allowed, torch.finfo(logits.dtype).min).softmax(-1) * allowed
+
+
+def attention(q, k, v, **options):
+    return attention_weights(q, k, **options) @ v
