@@ -21,6 +21,7 @@ function(add_kernels name)
   add_library(kernels_${name} MODULE ${kernel_sources})
   # Scratch memory is reread as words of another type, hence no strict aliasing.
   target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  set_target_properties(kernels_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)  # parse the headers once
   install(TARGETS kernels_${name} DESTINATION .)
 endfunction()
 

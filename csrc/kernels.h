@@ -50,6 +50,9 @@ struct ThreadPool {
     In bias, float eps, Out tokens)                                                             \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers,  \
     In weight, float eps, Out grad_patches, Out grad_prefix, Out sums)                          \
+  X(add_norm_forward, In x, In update, In weight, In bias, float eps, Out total, Out normed) \
+  X(add_norm_backward, In grad_total, In grad_normed, In total, In weight, float eps, Out grad, Out sums) \
+  X(activate, In x, In bias, In grad, int kind, Out out) \
   X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out,      \
     Out stats)                                                                                  \
   X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask,               \

@@ -7,7 +7,7 @@
 namespace mmk {
 namespace {
 
-constexpr int64_t kKeyBlock = 96;  // a block of scores stays in L1
+constexpr int64_t kScoreBlock = 96;  // a block of scores stays in L1
 
 template <class T>
 class Forward {
@@ -20,7 +20,7 @@ class Forward {
         keys_(round_up(longest, kTileRows) * words_),
         values_(ceil_div(longest, kPerWord<T>) * pitch_),
         queries_(words_ * kPanel),
-        scores_(kKeyBlock * kPanel),
+        scores_(kScoreBlock * kPanel),
         output_(dim * kPanel) {}
 
   void pack(Span span, In key_mask, Head<T> k, Head<T> v) {
@@ -37,8 +37,8 @@ class Forward {
     for (Vec& lanes : peak) lanes = splat(std::numeric_limits<float>::lowest());
 
     const int64_t keys = visible_.size();
-    for (int64_t start = 0; start < keys; start += kKeyBlock) {
-      const int64_t block = std::min(kKeyBlock, keys - start);
+    for (int64_t start = 0; start < keys; start += kScoreBlock) {
+      const int64_t block = std::min(kScoreBlock, keys - start);
       Vec previous[kVectors];
       std::copy_n(peak, kVectors, previous);
       score<kVectors>(keys_ + start * words_, block, peak);

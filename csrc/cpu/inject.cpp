@@ -1,9 +1,7 @@
 // [prefix; registers; patches] + position embedding, then an optional LayerNorm, one row at a time
 // in cache. Backward gives a thread whole token positions, so sums over views need no atomics.
-#include <cmath>
-
+#include "layer_norm.h"
 #include "parallel.h"
-#include "simd.h"
 
 namespace mmk {
 namespace {
@@ -31,53 +29,6 @@ struct Sequence {
   }
 };
 
-// The mean over a row of term(offset, count), whose spare lanes must be zero.
-template <class F>
-MMK_INLINE float row_mean(int64_t length, F term) {
-  Vec totals[4] = {};
-  int64_t c = 0;
-  for (; c + 4 * kLanes <= length; c += 4 * kLanes) {
-    MMK_UNROLL
-    for (int i = 0; i < 4; ++i) totals[i] += term(c + i * kLanes, kLanes);
-  }
-  for_vectors(length - c,
-              [&](int64_t i, int count) MMK_LAMBDA_INLINE { totals[0] += term(c + i, count); });
-  return sum_lanes(totals[0] + totals[1] + (totals[2] + totals[3])) / length;
-}
-
-// Subtracts the row's mean in place and returns 1 / its standard deviation.
-float center(float* row, int64_t length, float eps) {
-  const float mean =
-      row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count); });
-  for_vectors(length, [&](int64_t c, int count)
-                          MMK_LAMBDA_INLINE { store(row + c, load(row + c, count) - mean, count); });
-  const float variance = row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-    return load(row + c, count) * load(row + c, count);
-  });
-  return 1 / std::sqrt(variance + eps);
-}
-
-MMK_INLINE void add_to(float* total, Vec x, int count) { store(total, load(total, count) + x, count); }
-
-// Replaces the norm's input in `row` by its gradient, and adds to the weight's and the bias's.
-template <class T>
-void norm_backward(float* row, const T* grad, const T* weight, int64_t length, float eps,
-                   float* grad_weight, float* grad_bias) {
-  const float scale = center(row, length, eps);
-  const auto weighted = [&](int64_t c, int count)
-                            MMK_LAMBDA_INLINE { return load(grad + c, count) * load(weight + c, count); };
-  const float shift = row_mean(length, weighted);
-  const float slope = scale * row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-                        return weighted(c, count) * load(row + c, count);
-                      });
-  for_vectors(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-    const Vec normed = load(row + c, count) * scale, incoming = load(grad + c, count);
-    add_to(grad_weight + c, incoming * normed, count);
-    add_to(grad_bias + c, incoming, count);
-    store(row + c, (weighted(c, count) - shift - normed * slope) * scale, count);
-  });
-}
-
 }  // namespace
 
 // patches [V, N, C], prefix [rows, P, C], position [P + N, C], registers [R, C]
@@ -98,12 +49,7 @@ void inject_forward(In patches, In prefix, In position, In view_index, In regist
           continue;
         }
         sequence.assemble(i / length, i % length, row);
-        const float scale = center(row, channels, eps);
-        const T *gain = weight.at<T>(), *offset = bias.at<T>();
-        for_vectors(channels, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-          const Vec scaled = load(row + c, count) * scale * load(gain + c, count);
-          store(target + c, offset ? scaled + load(offset + c, count) : scaled, count);
-        });
+        normalize(row, weight.at<T>(), bias.at<T>(), channels, eps, target);
       }
     });
   });

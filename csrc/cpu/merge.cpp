@@ -19,20 +19,49 @@ void for_windows(In merged, const std::vector<GridRun>& runs, int height, int wi
   });
 }
 
+template <class T, class F>
+MMK_INLINE void for_cells(const T* corner, int64_t cell_stride, Window window, F f) {
+  for (int64_t row = 0; row < window.rows; ++row) {
+    const T* cell = corner + row * window.pitch * cell_stride;
+    for (int col = 0; col < window.cols; ++col, cell += cell_stride) f(cell);
+  }
+}
+
 // Averages kVectors vectors of channels; the last of them has `count` real lanes.
 template <int kVectors, class T>
 MMK_INLINE void average(const T* corner, int64_t cell_stride, Window window, T* target, int count) {
   Vec totals[kVectors] = {};
-  for (int64_t row = 0; row < window.rows; ++row) {
-    const T* cell = corner + row * window.pitch * cell_stride;
-    for (int col = 0; col < window.cols; ++col, cell += cell_stride) {
-      MMK_UNROLL
-      for (int i = 0; i < kVectors; ++i) totals[i] += load(cell + i * kLanes, count);
-    }
-  }
+  for_cells(corner, cell_stride, window, [&](const T* cell) MMK_LAMBDA_INLINE {
+    MMK_UNROLL
+    for (int i = 0; i < kVectors; ++i) totals[i] += load(cell + i * kLanes, count);
+  });
   const float cells = static_cast<float>(window.rows) * window.cols;
   MMK_UNROLL
   for (int i = 0; i < kVectors; ++i) store(target + i * kLanes, totals[i] / cells, count);
+}
+
+// The same for bfloat16, where widening would cost more than the memory traffic. Each 4-byte word is split in place into
+// its even and its odd channel, so no lane moves.
+template <int kVectors>
+MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Window window, BFloat16* target) {
+  Vec even[kVectors / 2] = {}, odd[kVectors / 2] = {};
+  for_cells(corner, cell_stride, window, [&](const BFloat16* cell) MMK_LAMBDA_INLINE {
+    MMK_UNROLL
+    for (int i = 0; i < kVectors / 2; ++i) {
+      Bits words;
+      std::memcpy(&words, cell + 2 * i * kLanes, sizeof words);
+      even[i] += (Vec)(words << 16);
+      odd[i] += (Vec)(words & 0xffff0000);
+    }
+  });
+  const float cells = static_cast<float>(window.rows) * window.cols;
+  // A NaN here came from bfloat16 or from inf - inf, so its low half is zero and rounding keeps it a NaN.
+  const auto round = [](Bits bits) MMK_LAMBDA_INLINE { return bits + 0x7fff + (bits >> 16 & 1); };
+  MMK_UNROLL
+  for (int i = 0; i < kVectors / 2; ++i) {
+    const Bits words = round((Bits)(even[i] / cells)) >> 16 | (round((Bits)(odd[i] / cells)) & 0xffff0000);
+    std::memcpy(static_cast<void*>(target + 2 * i * kLanes), &words, sizeof words);
+  }
 }
 
 }  // namespace
@@ -49,7 +78,11 @@ void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int windo
       T* target = merged.at<T>(b, token);
       int64_t c = 0;
       for (; c + kVectors * kLanes <= channels; c += kVectors * kLanes) {
-        average<kVectors>(corner + c, cell_stride, w, target + c, kLanes);
+        if constexpr (std::is_same_v<T, BFloat16>) {
+          average_pairs<kVectors>(corner + c, cell_stride, w, target + c);
+        } else {
+          average<kVectors>(corner + c, cell_stride, w, target + c, kLanes);
+        }
       }
       for_vectors(channels - c, [&](int64_t i, int count) MMK_LAMBDA_INLINE {
         average<1>(corner + c + i, cell_stride, w, target + c + i, count);

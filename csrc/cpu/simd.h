@@ -171,6 +171,28 @@ MMK_INLINE void convert_row(const From* source, To* target, int64_t length) {
   }
 }
 
+constexpr float kLog2E = 1.4426950408889634f;
+
+// 2^x for x <= 0, exactly 1 at 0 and exactly 0 below -126.5. Each polynomial is the shortest minimax fit
+// on [-0.5, 0.5] whose relative error, noted beside it, is below T's rounding.
+template <class T>
+MMK_INLINE Vec exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the low bits
+  x = max(splat(-127), x);
+  const Vec rounded = x + kRounder;
+  const Vec f = x - (rounded - kRounder);
+  Vec p;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    p = (5.500893088e-2f * f + 2.422109693e-1f) * f + 6.932829283e-1f;  // 1.0e-4
+  } else if constexpr (std::is_same_v<T, Half>) {
+    p = ((9.582853221e-3f * f + 5.590642621e-2f) * f + 2.402409862e-1f) * f + 6.931241932e-1f;  // 2.8e-6
+  } else {
+    p = ((1.326472721e-3f * f + 9.671512812e-3f) * f + 5.550733745e-2f) * f + 2.402224208e-1f;
+    p = p * f + 6.931469776e-1f;  // 9.1e-8
+  }
+  return (p * f + 1.f) * (Vec)((Bits)rounded << 23);
+}
+
 // Interleaves the lanes of a and b, from lane kFirst on.
 template <int kFirst, int... kLane>
 MMK_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {

@@ -40,6 +40,14 @@ def check_limit(what: str, value: int, limit: int = MAX_INDEX) -> None:
         raise ValueError(f"{what} is {value}, above the limit of {limit}")
 
 
+def check_rows(name: str, tensor: Tensor) -> None:
+    """For ops on the last dimension of a tensor of any rank."""
+    check_tensor(name, tensor, ("...",) * (tensor.dim() - 1) + ("C",))
+    if tensor.shape[-1] == 0:
+        raise ValueError(f"{name} must have at least one channel, got shape {list(tensor.shape)}")
+    check_limit("the number of rows", tensor.numel() // tensor.shape[-1])
+
+
 def check_values(valid: Tensor, message: str) -> None:
     """Raise on the CPU. On a GPU assert on the device, as torch's indexing does, since reading back would stall."""
     if not valid.is_cpu:

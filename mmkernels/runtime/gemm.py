@@ -15,6 +15,11 @@ if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported():
 FEW_ROWS = 4  # up to here, reading the weight once is all that counts
 
 
+def beats_default(dtype: torch.dtype) -> bool:
+    """Whether `linear` does better than torch.nn.functional.linear on many rows."""
+    return PREFER_ONEDNN if dtype == torch.float32 else dtype not in NATIVE_DTYPES
+
+
 def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
     """Without hardware for a 16-bit type, converting to fp32 is several times faster than torch's fallback."""
     return dtype if dtype in NATIVE_DTYPES or rows <= FEW_ROWS else torch.float32
@@ -23,7 +28,7 @@ def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``x @ weight.T + bias`` for a matrix `x`, in the dtype of `x` and without autograd."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype).contiguous()
-    if PREFER_ONEDNN and x.dtype == torch.float32 and len(x) > FEW_ROWS and torch.backends.mkldnn.enabled:
+    if PREFER_ONEDNN and x.dtype == torch.float32 and x.shape[0] > FEW_ROWS:
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)

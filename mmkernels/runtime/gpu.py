@@ -44,6 +44,10 @@ def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def contiguous(*args: Any) -> tuple[Any, ...]:
+    return tuple(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -43,6 +43,10 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
     return address, _DTYPE_CODES.get(tensor.dtype, _OTHER_DTYPE), tensor.shape, tensor.stride()
 
 
+def rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
 def call(kernel: str, *args: Any) -> None:
     """Run a kernel. Inputs whose last dimension is not dense are copied; outputs must come with it dense."""
     dense = [arg.contiguous() if isinstance(arg, Tensor) and arg.stride(-1) != 1 else arg for arg in args]

@@ -22,6 +22,13 @@ MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implem
 OPS: dict[str, "Op"] = {}
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast lowers to on this tensor's device, or None if it is off."""
+    device_type = tensor.device.type
+    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if enabled else None
+
+
 def can_autocast(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in backends.KERNEL_DTYPES
 
@@ -78,9 +85,8 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         if self.reference is None or backends.use_kernels(args[0]):
             return self.overload(*args)
-        device_type = args[0].device.type
-        if self.cast and torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            args = tuple(self.cast(torch.get_autocast_dtype(device_type), args))
+        if self.cast and (dtype := autocast_dtype(args[0])):
+            args = tuple(self.cast(dtype, args))
         self.check(*args)
         if not torch.compiler.is_compiling():
             backends.record(self.name, "reference")

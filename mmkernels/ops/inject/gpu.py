@@ -2,6 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mmkernels.ops.add_norm.gpu import row_options
 from mmkernels.ops.inject import kernels
 from mmkernels.ops.inject.rows import prefix_rows
 from mmkernels.runtime import gpu
@@ -12,20 +13,17 @@ def _launch(kernel: Any, programs: int, inputs: tuple[Any, ...], *rest: Any) -> 
     views, count, channels = patches.shape
     patches, prefix = gpu.dense_rows(patches), gpu.dense_rows(prefix_rows(views, prefix, view_index))
     register_count = 0 if registers is None else len(registers)
-    block = gpu.power_of_two(channels)
     gpu.launch(
         kernel,
         programs,
         patches,
         *(patches, patches.stride()[:2], prefix, prefix.stride()[:2], len(prefix), position.contiguous()),
-        *[None if tensor is None else tensor.contiguous() for tensor in (view_index, registers, weight)],
+        *gpu.contiguous(view_index, registers, weight),
         prefix.shape[1] + register_count + count,
         *rest,
         PREFIX=prefix.shape[1],
         REGISTERS=register_count,
-        CHANNELS=channels,
-        BLOCK=block,
-        num_warps=min(max(block // 256, 1), 16),
+        **row_options(channels),
     )
 
 

@@ -4,6 +4,8 @@ so its sums over views need no atomics."""
 import triton
 import triton.language as tl
 
+from mmkernels.ops.add_norm.kernels import standardize, standardize_backward
+
 
 @triton.jit
 def _assemble(
@@ -23,19 +25,6 @@ def _assemble(
     place = position + tl.where(is_prefix, token, token - REGISTERS) * CHANNELS
     values = tl.load(source + cols, cols < CHANNELS, 0.0).to(tl.float32)
     return values + tl.load(place + cols, (cols < CHANNELS) & (is_prefix | is_patch), 0.0).to(tl.float32)
-
-
-@triton.jit
-def standardize(values, real, eps, CHANNELS: tl.constexpr):
-    """The row with mean 0 and variance 1, and 1 / its standard deviation. Spare lanes come and go as zero."""
-    centered = tl.where(real, values - tl.sum(values) / CHANNELS, 0.0)
-    scale = 1.0 / tl.sqrt(tl.sum(centered * centered) / CHANNELS + eps)
-    return centered * scale, scale
-
-
-@triton.jit
-def standardize_backward(grad, normed, scale, CHANNELS: tl.constexpr):
-    return (grad - tl.sum(grad) / CHANNELS - normed * (tl.sum(grad * normed) / CHANNELS)) * scale
 
 
 @triton.jit(do_not_specialize=["prefix_rows", "length"])

@@ -4,11 +4,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmkernels.ops.add_norm.op import MAX_CHANNELS, cast_for_norm
 from mmkernels.ops.inject import reference
 from mmkernels.runtime.checks import check_limit, check_tensor
-from mmkernels.runtime.registry import Op, cast_down, cast_to_widest
-
-MAX_CHANNELS = 32768  # a GPU program holds one whole token
+from mmkernels.runtime.registry import Op, cast_to_widest
 
 
 def inject_prefix(
@@ -84,9 +83,7 @@ def _allocate(patches: Tensor, prefix: Tensor, position: Tensor, index: Any, reg
 
 
 def _cast(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:
-    patches, weight = args[0], args[5]
-    # CUDA autocast runs layer_norm in fp32.
-    return cast_down(torch.float32, args) if weight is not None and patches.is_cuda else cast_to_widest(dtype, args)
+    return cast_to_widest(dtype, args) if args[5] is None else cast_for_norm(dtype, args)
 
 
 def _check_backward(grad: Tensor, patches: Tensor, prefix: Tensor, *rest: Any) -> None:

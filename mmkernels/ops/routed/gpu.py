@@ -23,17 +23,13 @@ def _tiles(kernel: str, tokens: Tensor) -> dict[str, Any]:
     return gpu.tiles(kernel, tokens, "many" if tokens.shape[0] * tokens.shape[1] > 512 else "few")
 
 
-def _contiguous(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(tensor.contiguous() for tensor in tensors)
+def _plan(tokens: Tensor, order: Tensor | None, text_count: Tensor | None) -> tuple[Any, ...]:
+    return None if order is None else order.contiguous(), text_count, tokens.shape[0] * tokens.shape[1]
 
 
-def _plan(order: Tensor, text_count: Tensor) -> tuple[Tensor, Tensor, int]:
-    return order.contiguous(), text_count, order.numel()
-
-
-def _row_tiles(order: Tensor, height: int) -> int:
+def _row_tiles(tokens: Tensor, height: int) -> int:
     """Each expert starts a tile of its own, which takes at most one more than a dense product."""
-    return gpu.ceil_div(order.numel(), height) + 1
+    return gpu.ceil_div(tokens.shape[0] * tokens.shape[1], height) + 1
 
 
 def _first_tiles(widths: Sequence[int], per_tile: int) -> tuple[int, ...]:
@@ -42,8 +38,8 @@ def _first_tiles(widths: Sequence[int], per_tile: int) -> tuple[int, ...]:
 
 def project(
     x: Tensor,
-    order: Tensor,
-    text_count: Tensor,
+    order: Tensor | None,
+    text_count: Tensor | None,
     projections: Sequence[Projection],
     outputs: Sequence[Tensor],
     cos: Tensor | None = None,
@@ -60,13 +56,13 @@ def project(
         angles = (cos.contiguous(), sin.contiguous(), cos.shape[0] * cos.shape[1])
     first_tiles = _first_tiles(widths, per_tile)
     # In the kernel's order: q's text and visual expert, then k's, then v's.
-    weights = _contiguous([weight for projection in projections for weight in projection[:2]])
+    weights = gpu.contiguous(*[weight for projection in projections for weight in projection[:2]])
     biases = [bias for projection in projections for bias in projection[2:]]
     gpu.launch(
         kernels.routed_forward,
-        _row_tiles(order, tiles["BLOCK_M"]) * first_tiles[-1],
+        _row_tiles(x, tiles["BLOCK_M"]) * first_tiles[-1],
         x,
-        *(rows, rows.stride(0), *_plan(order, text_count), weights),
+        *(rows, rows.stride(0), *_plan(x, order, text_count), weights),
         tuple(weight if bias is None else bias.contiguous() for weight, bias in zip(weights, biases, strict=True)),
         *(tuple(outputs), *angles),
         HAS_BIAS=sum(1 << i for i, bias in enumerate(biases) if bias is not None),
@@ -104,9 +100,9 @@ def routed_input_grad(
     tiles, width = _tiles("routed_input_grad", grad_x), grad_x.shape[2]
     gpu.launch(
         kernels.routed_input_grad,
-        _row_tiles(order, tiles["BLOCK_M"]) * gpu.ceil_div(width, tiles["BLOCK_N"]),
+        _row_tiles(grad_x, tiles["BLOCK_M"]) * gpu.ceil_div(width, tiles["BLOCK_N"]),
         grad_x,
-        *(_contiguous(grads), *_plan(order, text_count), _contiguous(text_weights), _contiguous(visual_weights), grad_x),
+        *(gpu.contiguous(*grads), *_plan(grad_x, order, text_count), gpu.contiguous(*text_weights), gpu.contiguous(*visual_weights), grad_x),
         DEPTHS=tuple(grad.shape[2] for grad in grads),
         WIDTH=width,
         **tiles,
@@ -123,7 +119,7 @@ def routed_weight_grad(
         kernels.routed_weight_grad,
         first_tiles[-1] * (gpu.ceil_div(x.shape[2], tiles["BLOCK_N"]) + 1),
         x,
-        *(_contiguous(grads), rows, rows.stride(0), *_plan(order, text_count), int(visual)),
+        *(gpu.contiguous(*grads), rows, rows.stride(0), *_plan(x, order, text_count), int(visual)),
         *(outputs[: len(grads)], outputs[len(grads) :]),
         HEIGHTS=heights,
         FIRST_TILES=first_tiles,

@@ -44,9 +44,12 @@ def _bounded(index, limit):
 
 @triton.jit
 def _load_rows(order, start, end, tokens, COUNT: tl.constexpr):
-    """The tokens at places [start, start + COUNT) of the plan. Places from `end` on give token 0, marked not real."""
+    """The tokens at places [start, start + COUNT) of the plan. Places from `end` on are marked not real."""
     places = start + tl.arange(0, COUNT)
-    rows = _bounded(tl.load(order + places, places < end, 0), tokens - 1)
+    if order is None:
+        rows = tl.minimum(places, tokens - 1)
+    else:
+        rows = _bounded(tl.load(order + places, places < end, 0), tokens - 1)
     return rows.to(tl.int64)[:, None], (places < end)[:, None]
 
 
@@ -54,7 +57,7 @@ def _load_rows(order, start, end, tokens, COUNT: tl.constexpr):
 def _expert_tile(text_count, tokens, col_tiles, BLOCK_M: tl.constexpr):
     """This program's expert, its range of places in the plan, and its column tile."""
     row_tile, col_tile = _tile_position(tl.cdiv(tokens, BLOCK_M) + 1, col_tiles)
-    texts = _bounded(tl.load(text_count), tokens)
+    texts = tokens if text_count is None else _bounded(tl.load(text_count), tokens)
     text_tiles = tl.cdiv(texts, BLOCK_M)
     visual = row_tile >= text_tiles
     start = tl.where(visual, texts + (row_tile - text_tiles) * BLOCK_M, row_tile * BLOCK_M)
@@ -128,7 +131,7 @@ def routed_forward(
     HEAD_DIM: tl.constexpr, PADDED_HEAD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Bit i of HAS_BIAS says whether biases[i] is real. Without RoPE a "head" is the whole tile."""
+    """Bit i of HAS_BIAS says whether biases[i] is real. Without RoPE a "head" is the whole tile; without a plan all is text."""
     visual, start, end, col_tile = _expert_tile(text_count, tokens, FIRST_TILES[len(WIDTHS)], BLOCK_M)
     if start < end:
         projection, col_tile, width = _find_projection(col_tile, FIRST_TILES, WIDTHS)

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmkernels.ops.dense.op import linear
 from mmkernels.ops.rope import op as rope_op
 from mmkernels.ops.rope import reference as rope_reference
 from mmkernels.ops.routed import reference
 from mmkernels.ops.routed.arguments import Biases, Projection, split_qkv
 from mmkernels.ops.routed.plan import RoutingPlan, check_plan
 from mmkernels.runtime.checks import as_int, check_tensor
-from mmkernels.runtime.registry import Op, cast_down
+from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
 Norm = Callable[[Tensor], Tensor]
 _QKV = ("q ", "k ", "v ")
@@ -65,13 +66,18 @@ def routed_qkv(
     else:
         tensors = [tensor for projection in projections for tensor in projection]
         outputs = _qkv(x, *_unpack(plan), *tensors, *(fused_rope or (None, None)), head_dim)
-    q, k, v = [output.unflatten(2, (output.shape[2] // head_dim, head_dim)) for output in outputs]
+    return finish_qkv(outputs, head_dim, rope if fused_rope is None else None, qk_norm)
+
+
+def finish_qkv(
+    projected: Sequence[Tensor], head_dim: int, rope: tuple[Tensor, Tensor] | None, qk_norm: tuple[Norm, Norm] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split three ``[B, T, N]`` projections into heads, then norm and rotate q and k."""
+    q, k, v = [rows.unflatten(2, (rows.shape[2] // head_dim, head_dim)) for rows in projected]
     if qk_norm is not None:
         q, k = qk_norm[0](q), qk_norm[1](k)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if rope is not None and fused_rope is None:
-        q, k = rope_op.apply_rope(q, *rope), rope_op.apply_rope(k, *rope)
-    return q, k, v
+    return (q, k, v) if rope is None else (rope_op.apply_rope(q, *rope), rope_op.apply_rope(k, *rope), v)
 
 
 def _unpack(plan: RoutingPlan) -> RoutingPlan:
@@ -81,9 +87,7 @@ def _unpack(plan: RoutingPlan) -> RoutingPlan:
 
 
 def _all_text(x: Tensor, projection: Projection, name: str) -> Tensor:
-    device_type = x.device.type
-    mixed = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    _check_projection(x, projection, name, mixed)
+    _check_projection(x, projection, name, mixed=autocast_dtype(x) is not None)
     weight, visual_weight, bias, visual_bias = projection
     if torch.is_grad_enabled():
         # An empty sum ties the idle expert to the output. Its gradient is then zero, not None, so a rank that saw
@@ -92,7 +96,7 @@ def _all_text(x: Tensor, projection: Projection, name: str) -> Tensor:
             if idle is not None and idle.requires_grad:
                 zero = idle[:0].sum().to(weight.dtype)
                 bias = zero.expand(len(weight)) if bias is None else bias + zero
-    return torch.nn.functional.linear(x, weight, bias)
+    return linear(x, weight, bias)
 
 
 def _check_projection(x: Tensor, projection: Projection, name: str, mixed: bool = False) -> None:

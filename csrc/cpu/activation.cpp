@@ -1,0 +1,64 @@
+// bias + activation in one pass. Every kind is x * gate(x); with `grad` the pass gives grad * its derivative instead.
+#include "parallel.h"
+#include "simd.h"
+
+namespace mmk {
+namespace {
+
+struct Gate {
+  Vec value, slope;
+};
+
+MMK_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+
+// sigmoid(z), given z and its derivative. The exponent is never positive, so nothing overflows.
+MMK_INLINE Gate logistic(Vec z, Vec z_slope) {
+  const Vec small = exp2<float>(magnitude(z) * -kLog2E), large = 1.f / (1.f + small);
+  return {z < 0 ? small * large : large, small * large * large * z_slope};
+}
+
+// The normal distribution function. Its tail is exp(-x^2 / 2) times a minimax polynomial in 1 / (1 + 0.3 |x|).
+MMK_INLINE Gate normal(Vec x) {
+  constexpr float kTail[] = {3.242406214e-02f, -1.399737343e-01f, 1.682048246e-01f, -7.950129752e-03f, 9.651234753e-02f, 1.130379361e-01f, 1.178466898e-01f, 1.198980114e-01f};
+  const Vec t = 1.f / (1.f + 0.3f * magnitude(x)), bell = exp2<float>(x * x * (-0.5f * kLog2E));
+  Vec tail{};
+  MMK_UNROLL
+  for (const float coefficient : kTail) tail = (tail + coefficient) * t;
+  tail *= bell;
+  return {x < 0 ? tail : 1.f - tail, bell * 0.3989422804f};
+}
+
+template <class MakeGate>
+void activate_with(In x, In bias, In grad, Out out, MakeGate make_gate) {
+  const int64_t width = x.size[1];
+  with_dtype(x.dtype, [&](auto element) {
+    using T = decltype(element);
+    parallel_ranges(x.size[0], row_grain(4 * width), [&](int64_t begin, int64_t end) {
+      const T* const offsets = bias.at<T>();
+      for (int64_t row = begin; row < end; ++row) {
+        const T *source = x.at<T>(row), *incoming = grad.at<T>(row);
+        T* target = out.at<T>(row);
+        for_vectors(width, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
+          const Vec input = offsets ? load(source + c, count) + load(offsets + c, count) : load(source + c, count);
+          const Gate gate = make_gate(input);
+          const Vec result = incoming ? load(incoming + c, count) * (gate.value + input * gate.slope) : input * gate.value;
+          store(target + c, result, count);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace
+
+// x, grad, out [rows, C]; bias [C]. `kind` indexes KINDS in mmkernels/ops/activation/reference.py.
+void activate(In x, In bias, In grad, int kind, Out out) {
+  if (kind == 0) return activate_with(x, bias, grad, out, [](Vec v) MMK_LAMBDA_INLINE { return normal(v); });
+  // GELU's tanh form and quick GELU are both sigmoid(linear * x + cubic * x^3).
+  const float linear = kind == 1 ? 1.5957691216f : 1.702f, cubic = kind == 1 ? 0.0713548163f : 0.f;
+  activate_with(x, bias, grad, out, [=](Vec v) MMK_LAMBDA_INLINE {
+    return logistic(v * (linear + cubic * v * v), linear + 3 * cubic * v * v);
+  });
+}
+
+}  // namespace mmk

@@ -1,0 +1,11 @@
+import torch
+from torch import Tensor
+
+KINDS = ("gelu", "gelu_tanh", "quick_gelu")
+
+
+def bias_activation(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+    x = x if bias is None else x + bias
+    if kind == "quick_gelu":
+        return x * torch.sigmoid(1.702 * x)
+    return torch.nn.functional.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")

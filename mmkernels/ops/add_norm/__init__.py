@@ -1,0 +1,1 @@
+"""A residual add and the LayerNorm that follows it."""

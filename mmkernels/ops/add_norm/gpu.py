@@ -1,0 +1,23 @@
+from typing import Any
+
+from torch import Tensor
+
+from mmkernels.ops.add_norm import kernels
+from mmkernels.runtime import gpu
+
+
+def row_options(channels: int) -> dict[str, int]:
+    """For kernels whose program holds one row: 16 bytes a thread in 16-bit types."""
+    block = gpu.power_of_two(channels)
+    return {"CHANNELS": channels, "BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
+
+
+def add_layer_norm(x: Tensor, *rest: Any) -> None:
+    channels = x.shape[-1]
+    gpu.launch(kernels.add_norm_forward, x.numel() // channels, x, *gpu.contiguous(x, *rest), **row_options(channels))
+
+
+def add_layer_norm_backward(grad: Tensor, *rest: Any) -> None:
+    channels, groups = grad.shape[-1], len(rest[-1])
+    arguments = gpu.contiguous(grad, *rest, grad.numel() // channels)
+    gpu.launch(kernels.add_norm_backward, groups, grad, *arguments, **row_options(channels))

@@ -1,0 +1,1 @@
+"""Plain linear layers, by the fastest route."""
