@@ -12,6 +12,7 @@ if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     NATIVE_DTYPES.add(torch.bfloat16)
 if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported():
     NATIVE_DTYPES.add(torch.float16)
+EVER_BEATS_DEFAULT = PREFER_ONEDNN or len(NATIVE_DTYPES) < 3
 FEW_ROWS = 4  # up to here, reading the weight once is all that counts
 
 

@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+from typing import Any
+
+from mmkernels.hf.families.base import Family
+from mmkernels.hf.towers import TOWERS
+
+
+class Llava(Family):
+    name = "LLaVA"
+    model_types: Any = ("llava",)
+
+    def kept_prefix(self) -> int:
+        tower = self.config.vision_config
+        leading = (TOWERS[tower.model_type].cls is not None) + getattr(tower, "num_register_tokens", 0)
+        return max(leading - (self.config.vision_feature_select_strategy == "default"), 0)
+
+    def feature_layers(self, inputs: dict[str, Any]) -> Sequence[int] | None:
+        layers = inputs.get("vision_feature_layer")
+        layers = self.config.vision_feature_layer if layers is None else layers
+        return [layers] if isinstance(layers, int) else layers
