@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mmkernels import nn
 from mmkernels.images.decode import load_image
 from mmkernels.images.split import split_image
+from mmkernels.images.video import load_video
 from mmkernels.ops.activation.op import bias_activation
 from mmkernels.ops.add_norm.op import add_layer_norm
 from mmkernels.ops.attention.op import prefix_attention
@@ -31,6 +32,7 @@ __all__ = [
     "from_pretrained",
     "inject_prefix",
     "load_image",
+    "load_video",
     "nn",
     "patch",
     "prefix_attention",
@@ -49,4 +51,5 @@ def __getattr__(name: str) -> Any:
     """The functions that need transformers load it on first use."""
     if name not in ("patch", "unpatch", "from_pretrained"):
         raise AttributeError(f"module 'mmkernels' has no attribute {name!r}")
+    import_module("mmkernels.training.model")  # registers the reference model, so that its checkpoints load
     return getattr(import_module("mmkernels.hf"), name)

@@ -1,10 +1,10 @@
 import os
+import random
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads starve the other test processes
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import mmkernels
 from mmkernels.runtime import native
@@ -14,16 +14,6 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # A folder of kernel libraries built another way (sanitized, emulated, with a planted bug), and which of them to test.
 OTHER_BUILD = os.environ.get("MMKERNELS_TEST_BUILD")
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=8 if INTERPRETED else 25,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 
 def back_ends():
@@ -45,6 +35,13 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=range(6 if INTERPRETED else 20))
+def draw(request):
+    """Makes a property test: it runs once for each of several seeds, and draws its sizes from this generator."""
+    torch.manual_seed(request.param)
+    return random.Random(request.param)
 
 
 @pytest.fixture(params=back_ends())

@@ -30,8 +30,9 @@ def install(model: Any, family: Any) -> None:
         override_by_keyword(base, f"get_{modality}_features", _encode, family, modality)
 
 
-def _take_given(inputs: dict[str, Any]) -> dict[str, Any]:
-    return {name: inputs.pop(name, None) for name in _GIVEN}
+def _split_given(inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Our arguments and the stock ones, as new dicts: torch.compile breaks its graph after an argument is mutated."""
+    return {name: inputs.get(name) for name in _GIVEN}, {name: inputs[name] for name in inputs if name not in _GIVEN}
 
 
 def _feature_layers(family: Any, inputs: dict[str, Any]) -> Any:
@@ -41,7 +42,7 @@ def _feature_layers(family: Any, inputs: dict[str, Any]) -> Any:
 
 def _generate(model: Any, stock: Any, arguments: dict[str, Any]) -> Any:
     """Marks are fixed here, from the whole prompt: images are encoded before any forward, and what follows is text."""
-    family, given = getattr(model, STATE, None), _take_given(arguments)
+    family, (given, arguments) = getattr(model, STATE, None), _split_given(arguments)
     inputs = {**arguments, "input_ids": arguments["inputs"]} if arguments.get("inputs") is not None else arguments
     tokens = tokens_of(inputs)
     if family is None or tokens is None:
@@ -70,7 +71,7 @@ def _run_model(model: Any, stock: Any, inputs: dict[str, Any]) -> Any:
         if prompt is not None and prompt.shape != ids.shape:
             prompt = prompts.fit_mask(prompt, ids, cached_length(inputs))
         real = prompts.real_tokens(ids, inputs.get("attention_mask"))
-        inputs["prompt_mask"] = prompts.without_answers(None if prompt is None else prompt != 0, labels, real)
+        inputs = {**inputs, "prompt_mask": prompts.without_answers(None if prompt is None else prompt != 0, labels, real)}
     if family.options.labelled_loss and labels is not None:
         return labelled_loss(model, stock, inputs)
     return stock(**inputs)
@@ -80,13 +81,12 @@ def _generating(family: Any) -> bool:
     return scope.generation is not None and scope.generation[0] is family
 
 
-def _marks_for(family: Any, base: Any, inputs: dict[str, Any]) -> Marks:
-    given, tokens = _take_given(inputs), tokens_of(inputs)
+def _marks_for(family: Any, base: Any, inputs: dict[str, Any], given: dict[str, Any]) -> Marks:
     if not _generating(family):
         if family.options.prompt_cls and base.training and given["prompt_mask"] is None and family.modalities(inputs):
             raise ValueError("the model's own forward was bypassed, so prompt_cls can't see labels; pass prompt_mask")
         return mark_tokens(family, base, inputs, given)
-    _, marks, offset = scope.generation
+    (_, marks, offset), tokens = scope.generation, tokens_of(inputs)
     is_text = inputs.get("inputs_embeds") is None and not family.modalities(inputs)
     if tokens is None or is_text or (marks.visual is None and marks.repeats is None):
         return Marks(None)
@@ -94,8 +94,8 @@ def _marks_for(family: Any, base: Any, inputs: dict[str, Any]) -> Marks:
 
 
 def _run_base(base: Any, stock: Any, family: Any, inputs: dict[str, Any]) -> Any:
-    marks = _marks_for(family, base, inputs)
-    layers = _feature_layers(family, inputs)
+    given, inputs = _split_given(inputs)
+    marks, layers = _marks_for(family, base, inputs, given), _feature_layers(family, inputs)
     anchor = None
     if base.training and torch.is_grad_enabled() and _has_peers() and not family.modalities(inputs):
         anchor = _encode_blank(family, base, layers)
@@ -127,7 +127,7 @@ def _encode(base: Any, stock: Any, family: Any, modality: str, inputs: dict[str,
             rows = rows[(~placeholders).flatten().to(torch.uint8).argsort(stable=True)]
         prefix = prompts.Prefix(base.prompt_adapter, marks.states, rows, family.layout(modality, inputs))
     output = call_with({"prefix": prefix, "marks": None}, stock, **inputs)
-    if family.options.methods and placeholders is not None and modality == "image" and not torch.compiler.is_compiling():
+    if placeholders is not None and modality == "image" and not torch.compiler.is_compiling():
         found, wanted = int(placeholders.sum()), sum(part.shape[:-1].numel() for part in output.pooler_output)
         if found != wanted:
             raise ValueError(
@@ -138,9 +138,8 @@ def _encode(base: Any, stock: Any, family: Any, modality: str, inputs: dict[str,
 
 
 def _run_language_model(language_model: Any, stock: Any, family: Any, inputs: dict[str, Any]) -> Any:
-    marks = scope.marks if scope.in_base else None
-    if marks is None:  # called directly, or a bare language model
-        marks = _marks_for(family, language_model, inputs)
+    given, inputs = _split_given(inputs)
+    marks = scope.marks if scope.in_base else _marks_for(family, language_model, inputs, given)
     if scope.anchor is not None:
         inputs["inputs_embeds"] = inputs["inputs_embeds"] + scope.anchor.to(inputs["inputs_embeds"])
     if family.options.visual_experts and marks.visual is not None:

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from mmkernels.hf.scope import pass_through
+
 _ADDED = "_mmkernels_added"  # marks an override; true if the instance had no such attribute before
 
 
@@ -40,6 +42,7 @@ def override_by_keyword(
     getattr(owner, _slot(owner, name)).__signature__ = inspect.Signature(bare)
 
 
+@pass_through
 def _call_by_keyword(
     owner: Any, stock: Any, names: tuple[str, ...], function: Any, extra: tuple[Any, ...], /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -38,10 +38,11 @@ class Patched:
         return rows if isinstance(ids, list) else torch.tensor(rows) if torch.is_tensor(ids) else np.array(rows)
 
     def _merge_runs(self, text: str, token: str) -> str:
-        return re.sub(f"(?:{re.escape(token)})+", lambda run: token * self._merged(len(run[0]) // len(token)), text)
+        merged_count = self._mmkernels.merged_count
+        return re.sub(f"(?:{re.escape(token)})+", lambda run: token * merged_count(len(run[0]) // len(token)), text)
 
-    def _merged(self, count: int) -> int:
-        return self._mmkernels.merged_count(count)
+    def _saved_per_view(self) -> int:
+        return self._mmkernels.stock_tokens_per_view() - self._mmkernels.tokens_per_view()
 
     def replace_image_token(self, *args: Any, **kwargs: Any) -> str:
         token = self.tokenizer.convert_ids_to_tokens(self._mmkernels.token_id("image"))
@@ -54,7 +55,8 @@ class Patched:
     def _get_num_multimodal_tokens(self, *args: Any, **kwargs: Any) -> Any:
         counts = super()._get_num_multimodal_tokens(*args, **kwargs)  # type: ignore[misc]
         if counts.num_image_tokens is not None:
-            counts.num_image_tokens = [self._merged(count) for count in counts.num_image_tokens]
+            saved, pairs = self._saved_per_view(), zip(counts.num_image_tokens, counts.num_image_patches, strict=True)
+            counts.num_image_tokens = [count - views * saved for count, views in pairs]
         return counts
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,7 +5,18 @@ They last for that call in that thread. Nothing that a checkpointed layer needs 
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+from torch._dynamo.eval_frame import skip_code
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def pass_through(function: Function) -> Function:
+    """For a function that only calls others. torch.compile still traces through it, but after a graph break in the
+    stock model it does not start a graph here, where each different callee would count against its recompile limit."""
+    skip_code(function.__code__)
+    return function
 
 
 class _Scope(threading.local):
@@ -28,6 +39,7 @@ class _Scope(threading.local):
 scope = _Scope()
 
 
+@pass_through
 def call_with(values: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     previous = {name: getattr(scope, name) for name in values}
     for name, value in values.items():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mmkernels.hf.overrides import override, override_by_keyword
+from mmkernels.hf.replay import Replayer, may_replay
 from mmkernels.hf.scope import call_with, scope
 from mmkernels.hf.tower_layers import fuse_layer
 from mmkernels.ops.inject.op import inject_prefix
@@ -62,26 +63,44 @@ def fuse_tower(tower: Any, prompt_cls: bool) -> tuple[int, int]:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     fused = sum(fuse_layer(layer, index, head_dim) for index, layer in enumerate(layers))
     adds_token = prompt_cls and kind.cls is None
-    override(tower, "forward", _run_tower, kind, len(layers), adds_token)
+    override(tower, "forward", _run_tower, kind, len(layers), adds_token, Replayer())
     if prompt_cls and kind.cls is not None:
         override(tower.embeddings, "forward", _embed_with_prompt, kind.cls)
     if adds_token or kind.keys_only:
-        override_by_keyword(tower.encoder, "forward", _run_encoder, adds_token)
+        override_by_keyword(tower.encoder, "forward", _run_encoder, adds_token, Replayer())
     return fused, len(layers)
 
 
-def _run_tower(tower: Any, stock: Any, kind: Tower, count: int, adds_token: bool, *args: Any, **kwargs: Any) -> Any:
+def _run_tower(
+    tower: Any, stock: Any, kind: Tower, count: int, adds_token: bool, replayer: Replayer, /, *args: Any, **kwargs: Any
+) -> Any:
     wanted = scope.feature_layers
     depth = count if wanted is None else max([index % (count + 1) for index in wanted])
     attentions = bool(kwargs.get("output_attentions", tower.config.output_attentions))
     values = {"depth": depth, "keys_only": kind.keys_only, "wants_attentions": attentions}
-    output = call_with(values, stock, *args, **kwargs)
+    pixels = args[0] if args else kwargs.get("pixel_values")
+    # A mask of patches makes transformers read values back, which a graph can't hold.
+    if may_replay(pixels) and not kind.keys_only and kind.layers != "blocks" and kwargs.get("attention_mask") is None:
+        output = _replay(replayer, tower, stock, values, pixels, args, kwargs)
+    else:
+        output = call_with(values, stock, *args, **kwargs)
     if depth < count:  # what the skipped layers would have given must not pass for real
         output.last_hidden_state = output.pooler_output = None
         output.hidden_states = tuple(state if i <= depth else None for i, state in enumerate(output.hidden_states))
     if adds_token and getattr(output, "hidden_states", None):
         output.hidden_states = tuple(None if state is None else state[:, 1:] for state in output.hidden_states)
     return output
+
+
+def _replay(replayer: Replayer, module: Any, stock: Any, values: dict[str, Any], x: Any, args: Any, kwargs: Any) -> Any:
+    def run(prefix: Tensor | None, args: Any, kwargs: Any) -> Any:
+        return call_with({**values, "prefix": None if prefix is None else lambda _: prefix}, stock, *args, **kwargs)
+
+    prefix, config = None if scope.prefix is None else scope.prefix(x.shape[0]), module.config
+    if scope.prefix_scores is not None:
+        return run(prefix, args, kwargs)
+    settings = values, config.output_hidden_states, config.return_dict, config._attn_implementation
+    return replayer(module, x.device, settings, run, prefix, args, kwargs)
 
 
 def _prefix_rows(views: int) -> Tensor:
@@ -121,19 +140,23 @@ def _embed_with_prompt(
     return embeddings.dropout(tokens) if hasattr(embeddings, "dropout") else tokens
 
 
-def _run_encoder(encoder: Any, stock: Any, adds_token: bool, inputs: dict[str, Any]) -> Any:
+def _run_encoder(encoder: Any, stock: Any, adds_token: bool, replayer: Replayer, inputs: dict[str, Any]) -> Any:
     """Shrinks an S x S mask of keys to one row, and in a tower without a CLS carries the prompt as one more token."""
-    mask = inputs.get("attention_mask")
+    inputs, mask = {**inputs}, inputs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.dim() == 4 and scope.keys_only:
         inputs["attention_mask"] = mask = mask[:, :, :1]
-    if not adds_token:
-        return stock(**inputs)
     tokens = inputs["inputs_embeds"]
-    inputs["inputs_embeds"] = torch.cat((_prefix_rows(tokens.shape[0]).to(tokens)[:, None], tokens), dim=1)
-    if mask is not None:
+    if adds_token:
+        inputs["inputs_embeds"] = torch.cat((_prefix_rows(tokens.shape[0]).to(tokens)[:, None], tokens), dim=1)
+    if adds_token and mask is not None:
         if not isinstance(mask, Tensor) or (mask.dim() == 4 and mask.shape[2] != 1):
             raise ValueError("with prompt_cls this tower's mask may only hide patches; use sdpa or flash attention")
         inputs["attention_mask"] = nn.functional.pad(mask, (1, 0), value=not mask.is_floating_point())
-    output = stock(**inputs)
-    output.last_hidden_state = output.last_hidden_state[:, 1:]
+    # Such a tower can't be replayed whole, but its layers can, unless hooks are collecting their outputs.
+    if scope.keys_only and may_replay(tokens) and not encoder.layers[0]._forward_hooks and not scope.wants_attentions:
+        output = _replay(replayer, encoder, stock, {}, tokens, (), inputs)
+    else:
+        output = stock(**inputs)
+    if adds_token:
+        output.last_hidden_state = output.last_hidden_state[:, 1:]
     return output

@@ -80,6 +80,10 @@ def trace() -> Iterator[Counter[tuple[str, str]]]:
         _traces[:] = [other for other in _traces if other is not counts]
 
 
+def is_traced() -> bool:
+    return bool(_traces)
+
+
 def record(op: str, back_end: str) -> None:
     for counts in _traces:
         counts[op, back_end] += 1

@@ -50,7 +50,7 @@ def check_rows(name: str, tensor: Tensor) -> None:
 
 def check_values(valid: Tensor, message: str) -> None:
     """Raise on the CPU. On a GPU assert on the device, as torch's indexing does, since reading back would stall."""
-    if not valid.is_cpu:
+    if not valid.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(valid, message)
     elif not valid:
         raise ValueError(message)

@@ -21,6 +21,13 @@ def beats_default(dtype: torch.dtype) -> bool:
     return PREFER_ONEDNN if dtype == torch.float32 else dtype not in NATIVE_DTYPES
 
 
+def describe(dtype: torch.dtype) -> str:
+    if not beats_default(dtype):
+        return "torch's default GEMM"
+    library = "oneDNN" if PREFER_ONEDNN else "torch's default GEMM"
+    return library if dtype == torch.float32 else f"{library} in fp32, since this CPU has no instructions for that type"
+
+
 def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
     """Without hardware for a 16-bit type, converting to fp32 is several times faster than torch's fallback."""
     return dtype if dtype in NATIVE_DTYPES or rows <= FEW_ROWS else torch.float32

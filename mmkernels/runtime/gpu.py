@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import tuning
+from mmkernels.runtime import backends, tuning
 
 
 @cache
@@ -32,6 +32,20 @@ def tiles(kernel: str, tensor: Tensor, *shape_class: str) -> dict[str, Any]:
     kind = arithmetic(tensor)
     config = tuning.lookup(architecture(tensor.device), "/".join((kernel, kind, *shape_class)))
     return {**config, "PRECISION": "ieee" if kind == "ieee" else "tf32"}
+
+
+def prefers_library(name: str, tensor: Tensor, shape_class: str) -> bool:
+    """Whether the tables send this call to cuDNN or cuBLAS. torch.compile can't read them, and keeps the kernel."""
+    if tensor.is_cpu or torch.compiler.is_compiling() or not backends.use_kernels(tensor):
+        return False
+    if tensor.is_cuda and not torch.cuda.is_initialized():  # a fake tensor
+        return False
+    return tuning.lookup(architecture(tensor.device), f"{name}/{arithmetic(tensor)}/{shape_class}")["library"]
+
+
+def rows_class(tokens: Tensor) -> str:
+    """Small tiles keep every multiprocessor busy when `tokens`, [B, T, C], has few rows."""
+    return "many" if tokens.shape[0] * tokens.shape[1] > 512 else "few"
 
 
 def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:

@@ -37,10 +37,13 @@ def load(name: str, folder: Path = FOLDER) -> None:
 
 
 def _describe(tensor: Tensor) -> tuple[Any, ...]:
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.element_size() and tensor.numel():
-        raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed")
-    return address, _DTYPE_CODES.get(tensor.dtype, _OTHER_DTYPE), tensor.shape, tensor.stride()
+    """Ends with the tensor, which keeps a copy alive during the call."""
+    strides = tensor.stride()
+    if strides[-1] != 1:
+        tensor = tensor.contiguous()
+        strides = tensor.stride()
+    room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
+    return tensor.data_ptr(), _DTYPE_CODES.get(tensor.dtype, _OTHER_DTYPE), tensor.shape, strides, room, tensor
 
 
 def rows(tensor: Tensor) -> Tensor:
@@ -49,8 +52,7 @@ def rows(tensor: Tensor) -> Tensor:
 
 def call(kernel: str, *args: Any) -> None:
     """Run a kernel. Inputs whose last dimension is not dense are copied; outputs must come with it dense."""
-    dense = [arg.contiguous() if isinstance(arg, Tensor) and arg.stride(-1) != 1 else arg for arg in args]
-    _kernels[kernel](*[_describe(arg) if isinstance(arg, Tensor) else arg for arg in dense])
+    _kernels[kernel](*[_describe(arg) if isinstance(arg, Tensor) else arg for arg in args])
 
 
 def _load_default() -> None:

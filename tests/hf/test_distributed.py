@@ -33,7 +33,7 @@ def assert_gradients(model, expected):
     for (name, weight), wanted in zip(model.named_parameters(), expected, strict=True):
         if wanted is not None:
             grad = weight.grad.full_tensor() if isinstance(weight.grad, DTensor) else weight.grad
-            torch.testing.assert_close(grad, wanted, rtol=1e-3, atol=1e-5, msg=name)
+            torch.testing.assert_close(grad, wanted, rtol=1e-3, atol=1e-5, msg=lambda text: f"{name}: {text}")  # noqa: B023
 
 
 def one_process_gradients(model, batches):
@@ -67,6 +67,7 @@ def tensor_parallel(folder):
         if name == "stock":  # sharded first, patched afterwards
             model = type(single).from_pretrained(f"{folder}/{name}", **sharded)
             for each in (single, model):
+                torch.manual_seed(0)
                 mmkernels.patch(each, processor, **models.ALL_METHODS, expert_output=True)
         else:
             model, _ = mmkernels.from_pretrained(f"{folder}/{name}", **sharded)
@@ -94,6 +95,7 @@ def test_tensor_parallel_plan(tmp_path):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    torch.manual_seed(0)
     (data_parallel if sys.argv[1] in ("ddp", "fsdp2") else tensor_parallel)(sys.argv[1])
     print("matched")
     dist.destroy_process_group()

@@ -121,11 +121,11 @@ def test_placeholders_follow_a_changing_window(family):
         for size in ((23, 24), (24, 24), (25, 48), (49, 48), (100, 9)):
             inputs = encode(processor, conversation([picture(*size), "a"]))
             model(**inputs)
-            promised = processor._get_num_multimodal_tokens([size]).num_image_tokens
-            stock_processor = build(family)[1]
-            stock_count = is_visual(model, encode(stock_processor, conversation([picture(*size), "a"]))["input_ids"]).sum()
-            if stock_processor._get_num_multimodal_tokens([size]).num_image_tokens == [stock_count]:
-                assert promised == [is_visual(model, inputs["input_ids"]).sum()]
+            stock = build(family)[1]
+            if hasattr(stock, "_get_num_multimodal_tokens"):  # some count the tokens around the image too
+                promised = [each._get_num_multimodal_tokens([size]).num_image_tokens[0] for each in (processor, stock)]
+                lengths = [each["input_ids"].shape[1] for each in (inputs, encode(stock, conversation([picture(*size), "a"])))]
+                assert promised[0] - promised[1] == lengths[0] - lengths[1]
 
 
 def test_an_unpatched_processor_is_named_as_the_cause():

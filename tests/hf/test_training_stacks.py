@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch._dynamo.utils import counters
 
 import mmkernels
 from mmkernels.hf import loss
@@ -44,7 +45,7 @@ def test_checkpointing_with_two_forwards_and_one_backward(family, reentrant):
     assert_same_gradients({name: actual[name] for name in expected}, expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "smolvlm"])  # stock 5.17 fails on it
 def test_bf16_autocast(family, device):
     model, processor = trained(family)
     model, inputs = model.to(device), labelled(processor).to(device)
@@ -176,22 +177,25 @@ def test_trainer(tmp_path):
     assert loaded(**inputs).loss < start / 2
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3", "llava_next", "gemma3", "qwen2_5_vl"])
-@pytest.mark.parametrize("methods", [False, True], ids=["defaults", "methods"])
-def test_compile_adds_no_graph_breaks(family, methods):
-    def graphs(model, processor):
-        seen, inputs = [], labelled(processor)
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_compile_adds_no_graph_breaks(family):
+    """These stock models break their own graphs. For one that does not, see the next test."""
+
+    def compile_and_run(model, processor):
+        graphs, inputs = [], labelled(processor)
+        expected = model(**inputs).logits
         torch.compiler.reset()
-        compiled = torch.compile(model, backend=lambda graph, _: seen.append(graph) or graph)
-        assert_same(compiled(**inputs).logits, model(**inputs).logits)
-        return seen
+        counters.clear()
+        assert_same(torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(**inputs).logits, expected)
+        return graphs, set(counters["graph_break"])
 
-    stock = graphs(*build(family))
-    patched = graphs(*(trained(family) if methods else trained(family, merge_window=1)))
-    assert any("mmkernels.prefix_attention" in module.code for graph in patched for module in graph.modules() if hasattr(module, "code"))
-    assert len(patched) <= len(stock)
+    (stock_graphs, stock_breaks), (graphs, breaks) = compile_and_run(*build(family)), compile_and_run(*trained(family))
+    assert breaks <= stock_breaks
+    assert any("mmkernels.routed_qkv" in graph.code for graph in graphs)
+    assert len(compile_and_run(*trained(family, merge_window=1))[0]) <= len(stock_graphs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 can't compile the stock model's masked_scatter backward")
 def test_inductor_training_step(device):
     model, processor = trained()
     model, inputs = model.to(device).train(), labelled(processor).to(device)

@@ -3,8 +3,6 @@ from itertools import accumulate
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import mmkernels
 from tests.support import oracles
@@ -115,8 +113,9 @@ def test_prefix_scores(back_end, dtype, lengths, prefix):
     check_op(back_end, fused, oracle, make_qkv(back_end, 1, 4, 33, 16, dtype=dtype), OPS)
 
 
-@given(st.lists(st.integers(4, 70), min_size=1, max_size=3), st.integers(1, 16), st.booleans(), st.booleans())
-def test_any_size(back_end, lengths, eighths, packed, masked):
+def test_any_size(back_end, draw):
+    lengths, eighths = [draw.randint(4, 70) for _ in range(draw.randint(1, 3))], draw.randint(1, 16)
+    packed, masked = draw.random() < 0.5, draw.random() < 0.5
     mask = (torch.rand(1, sum(lengths)) < 0.8).to(back_end.device) if masked else None
     qkv = make_qkv(back_end, 1, 2, sum(lengths), 8 * eighths, dtype=torch.bfloat16)
     check_attention(back_end, qkv, lengths if packed else None, key_mask=mask)

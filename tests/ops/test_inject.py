@@ -1,7 +1,5 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import mmkernels
 from tests.support.accuracy import LAYOUTS, check_op, relayout
@@ -67,8 +65,9 @@ def test_norm_of_values_far_from_zero(back_end):
     check_op(back_end, fused, oracle, inputs, OPS)
 
 
-@given(st.integers(8, 100), st.integers(0, 3), st.integers(0, 3), st.integers(0, 2), st.sampled_from([1, 3]))
-def test_any_size(back_end, channels, count, registers, norm, rows):
+def test_any_size(back_end, draw):
+    channels, rows, norm = draw.randint(8, 100), draw.choice([1, 3]), draw.randint(0, 2)
+    count, registers = draw.randint(0, 3), draw.randint(0, 3)
     inputs = make_inputs(back_end, torch.bfloat16, channels, rows, count, None, registers, norm)
     check_op(back_end, fused, oracle, inputs, OPS)
 

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import mmkernels
 from tests.support import oracles
@@ -67,11 +65,9 @@ def test_packed(back_end, dtype, grids):
     check_packed(back_end, back_end.randn(sum(h * w for h, w in grids), 24, dtype=dtype), grids, (2, 3))
 
 
-SIDES = st.tuples(st.integers(1, 9), st.integers(1, 9))
-
-
-@given(st.lists(SIDES, min_size=1, max_size=4), SIDES, st.integers(0, 3), st.integers(1, 70))
-def test_any_geometry(back_end, grids, window, prefix, channels):
+def test_any_geometry(back_end, draw):
+    window, *grids = [(draw.randint(1, 9), draw.randint(1, 9)) for _ in range(draw.randint(2, 5))]
+    prefix, channels = draw.randint(0, 3), draw.randint(1, 70)
     check_merge(back_end, back_end.randn(2, prefix + grids[0][0] * grids[0][1], channels), grids[0], window, prefix)
     check_packed(back_end, back_end.randn(sum(h * w for h, w in grids), channels), grids, window)
 

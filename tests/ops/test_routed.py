@@ -2,13 +2,12 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import mmkernels
 from mmkernels.runtime import gemm
+from mmkernels.runtime.accuracy import excess_errors
 from tests.support import oracles
-from tests.support.accuracy import LAYOUTS, assert_accurate, check_op, relayout
+from tests.support.accuracy import LAYOUTS, check_op, relayout
 
 BACKWARD = ("routed_input_grad", "routed_weight_grad")
 
@@ -172,12 +171,12 @@ def test_frozen_weights_cost_nothing(back_end):
     assert ran["routed_input_grad", back_end.name] == 0
     assert ran["routed_weight_grad", back_end.name] == (back_end.name != "reference")
     baseline, exact = (x[mask].to(dtype).sum(0).expand(16, 16) for dtype in (torch.float32, torch.float64))
-    assert_accurate("gradient", visual.grad, baseline, exact, 3)
+    assert not list(excess_errors("gradient", visual.grad, baseline, exact, 3))
 
 
-@given(st.integers(1, 3), st.integers(8, 90), st.floats(0, 1), st.integers(8, 80), st.integers(8, 80))
-def test_any_size(back_end, batch, length, share, depth, width):
-    mask = make_mask(back_end, batch, length, round(share * batch * length))
+def test_any_size(back_end, draw):
+    batch, length, depth, width = draw.randint(1, 3), draw.randint(8, 90), draw.randint(8, 80), draw.randint(8, 80)
+    mask = make_mask(back_end, batch, length, draw.randint(0, batch * length))
     check_linear(back_end, linear_inputs(back_end, mask, depth, width, torch.float16))
 
 

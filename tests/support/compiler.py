@@ -18,6 +18,7 @@ from mmkernels.runtime import backends, gpu, registry
 from tests.support.fake_driver import FakeDriver, install_driver
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+_RUN = triton.JITFunction.run
 
 
 @dataclass
@@ -49,6 +50,24 @@ class Launch:
                 file.write(self.kernel.asm["ptx"])
             command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", "k.cubin"]
             return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+
+
+def narrow_offsets(ir):
+    """Lines of Triton IR that add to a pointer a 32-bit product of a loaded index or a token's place with a stride."""
+    tokens, scaled, found = set(), set(), []
+    for line in ir.splitlines():
+        if match := re.match(r"\s*(%\w+) = (\S+) (.*?)(?: loc\(.*)?$", line):
+            result, op, operands = match[1], match[2], set(re.findall(r"%\w+", match[3]))
+            narrow = re.search(r"i32>?$", match[3]) is not None
+            if op == "tt.addptr":
+                found += [line] if narrow and operands & scaled else []
+            elif narrow and (op in ("tt.get_program_id", "tt.load") or operands & tokens):
+                tokens.add(result)
+                # Tile sizes are at most 256, so a larger or unknown factor is a stride.
+                by_tile = any(re.fullmatch(r"%c(\d|\d\d|128|256)_i32(_\d+)?", name) for name in operands)
+                if operands & scaled or (op == "arith.muli" and not by_tile):
+                    scaled.add(result)
+    return found
 
 
 class Recorder(FakeDriver, TorchDispatchMode):
@@ -87,10 +106,9 @@ class Recorder(FakeDriver, TorchDispatchMode):
 
 def install(monkeypatch, architecture):
     recorder = Recorder(architecture)
-    run = triton.JITFunction.run
 
     def record(self, *args, grid, **kwargs):
-        kernel = run(self, *args, grid=grid, **kwargs)
+        kernel = _RUN(self, *args, grid=grid, **kwargs)
         assert len(grid) == 1
         assert 0 < grid[0] < 2**31
         assert kernel.metadata.global_scratch_size == 0

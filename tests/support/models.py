@@ -4,6 +4,7 @@ import copy
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
 import transformers as hf
 from PIL import Image
@@ -116,7 +117,7 @@ def _idefics3(name="Idefics3"):
         pad_token_id=0,
     )
     sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
-    parts = [getattr(hf, f"{name}ImageProcessor")(**sizes), tokenizer]
+    parts = [getattr(hf, f"{name}ImageProcessor")(**sizes, resample=3), tokenizer]
     parts += [hf.SmolVLMVideoProcessor(**sizes)] if name == "SmolVLM" else []
     return config, getattr(hf, f"{name}Processor")(*parts, image_seq_len=9, chat_template=template("<image>"))
 
@@ -181,6 +182,8 @@ def _build(family, *parts):
 
 
 def build(family, *parts):
+    if family == "smolvlm":
+        pytest.importorskip("num2words")  # its processor needs it
     return copy.deepcopy(_build(family, *parts))
 
 

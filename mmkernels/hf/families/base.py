@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from mmkernels.hf import prompts
@@ -43,6 +44,7 @@ class Family:
     inputs: ClassVar[dict[str, str]] = {"image": "pixel_values"}  # modality -> the argument with its pixels
     unsupported: ClassVar[dict[str, str]] = {}  # option -> why
     processor_mixin: ClassVar[type] = Patched
+    global_view: ClassVar[int] = 0  # which of an image's views shows all of it
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -86,6 +88,10 @@ class Family:
         """Tokens before the grid that reach the language model, such as a CLS. They are not pooled."""
         return 0
 
+    def stock_tokens_per_view(self) -> int:
+        rows, cols = self.grid()
+        return self.kept_prefix() + rows * cols
+
     def tokens_per_view(self) -> int:
         rows, cols = self.merger.merged_grid(self.grid())
         return self.kept_prefix() + rows * cols
@@ -94,10 +100,9 @@ class Family:
         """How many placeholders stand for `stock_count` of the unpatched model's."""
         if self.merger.window == (1, 1):
             return stock_count
-        rows, cols = self.grid()
-        views, rest = divmod(stock_count, self.kept_prefix() + rows * cols)
+        views, rest = divmod(stock_count, self.stock_tokens_per_view())
         if rest:
-            raise ValueError(f"the processor gives {stock_count} placeholders, but the model's views are {rows} x {cols}")
+            raise ValueError(f"the processor gives {stock_count} placeholders, but the model's views are {self.grid()}")
         return views * self.tokens_per_view()
 
     def layout(self, modality: str, inputs: dict[str, Any]) -> Layout:
@@ -115,6 +120,10 @@ class Family:
 
     def encode_prompts(self, base: Any, turns: prompts.Turns) -> Tensor:
         return prompts.encode_turns(self.language_model(base), turns)
+
+    def shown_part(self, image: Image.Image) -> Image.Image:
+        """What the global view shows of an image."""
+        return image
 
     def blank_image(self) -> dict[str, Tensor]:
         """The smallest arguments that get_image_features takes."""

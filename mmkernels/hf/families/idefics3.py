@@ -9,6 +9,7 @@ class Idefics3(Family):
     tower_path = "vision_model"
     projector_path = "connector.modality_projection"
     language_model_path = "text_model"
+    global_view = -1
 
     def grid(self) -> tuple[int, int]:
         """After the pixel shuffle."""

@@ -7,6 +7,7 @@ from mmkernels.hf.families.llava import Llava
 class InternVL(Llava):
     name = "InternVL"
     model_types = ("internvl",)
+    global_view = -1
 
     def grid(self) -> tuple[int, int]:
         """After the pixel shuffle."""

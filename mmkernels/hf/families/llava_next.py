@@ -14,8 +14,13 @@ from mmkernels.hf.processors import Patched
 
 
 class NextProcessor(Patched):
-    def _merged(self, count: int) -> int:
-        return count  # _get_number_of_features has done it
+    """The stock methods count through _get_number_of_features, so there is nothing to shorten afterwards."""
+
+    def _merge_runs(self, text: str, token: str) -> str:
+        return text
+
+    def _saved_per_view(self) -> int:
+        return 0
 
     def _get_number_of_features(self, orig_height: int, orig_width: int, height: int, width: int) -> int:
         family = self._mmkernels

@@ -3,15 +3,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmkernels.ops.attention import reference
 from mmkernels.ops.attention.packing import check_bounds
 from mmkernels.ops.attention.scores import prefix_scores
+from mmkernels.runtime import backends, gpu
 from mmkernels.runtime.checks import as_int, check_limit, check_tensor
 from mmkernels.runtime.registry import Op, cast_down
 
 MAX_PREFIX = 16
 MAX_HEAD_DIM = 128
+_LIBRARY_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 def prefix_attention(
@@ -43,10 +46,28 @@ def prefix_attention(
         cu_seqlens = cu_seqlens.to(q.device)
     if scale is not None and scale <= 0:  # the kernels find a row's largest logit before they scale it
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
-    out = _attention(q, k, v, key_mask, cu_seqlens, scale)[0]
+    if key_mask is None and cu_seqlens is None and _goes_to_cudnn(q, k, v):
+        _check(q, k, v, None, None, scale)
+        backends.record("prefix_attention", "cudnn")
+        with sdpa_kernel(_LIBRARY_ORDER, set_priority=True):
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+    else:
+        out = _attention(q, k, v, key_mask, cu_seqlens, scale)[0]
     if not return_prefix_scores:
         return out
     return out, prefix_scores(q, k, key_mask, cu_seqlens, scale_of(q, scale), prefix).to(out.dtype)
+
+
+def _goes_to_cudnn(*qkv: Tensor) -> bool:
+    """Only without gradients: the library's backward is neither deterministic nor right at very large logits."""
+    q = qkv[0]
+    if q.is_cpu or torch.compiler.is_compiling() or torch.are_deterministic_algorithms_enabled():
+        return False
+    if not gpu.prefers_library("attention_inference", q, f"{q.shape[3]}"):
+        return False
+    fits_a_grid = 0 < q.shape[0] * q.shape[1] < 2**16
+    readable = all(isinstance(x, Tensor) and x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in qkv)
+    return fits_a_grid and readable and not (torch.is_grad_enabled() and any(x.requires_grad for x in qkv))
 
 
 def supports_head_dim(head_dim: int) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmkernels.ops.dense import reference
-from mmkernels.runtime import backends, gemm
+from mmkernels.runtime import backends, gemm, gpu
 from mmkernels.runtime.checks import check_rows, check_tensor
 from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
@@ -48,7 +48,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Three linear layers on one ``[B, T, K]`` input."""
-    if x.is_cpu:
+    if x.is_cpu or gpu.prefers_library("dense_qkv", x, gpu.rows_class(x)):
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return fused_qkv(x, *[tensor for pair in zip(weights, biases, strict=True) for tensor in pair])
 

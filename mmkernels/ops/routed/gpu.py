@@ -19,8 +19,7 @@ def route(visual_mask: Tensor, order: Tensor, text_count: Tensor) -> None:
 
 
 def _tiles(kernel: str, tokens: Tensor) -> dict[str, Any]:
-    # Small tiles keep every multiprocessor busy when there are few rows.
-    return gpu.tiles(kernel, tokens, "many" if tokens.shape[0] * tokens.shape[1] > 512 else "few")
+    return gpu.tiles(kernel, tokens, gpu.rows_class(tokens))
 
 
 def _plan(tokens: Tensor, order: Tensor | None, text_count: Tensor | None) -> tuple[Any, ...]:

@@ -1,0 +1,5 @@
+import sys
+
+from mmkernels.cli import main
+
+sys.exit(main())

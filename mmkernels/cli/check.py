@@ -1,0 +1,70 @@
+"""Compare every kernel with fp64 on this machine. Exits 1 on a mismatch."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import mmkernels
+from mmkernels.cli import common
+from mmkernels.runtime.accuracy import compare
+from mmkernels.runtime.backends import KERNEL_DTYPES, has_kernels
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_device(parser)
+
+
+def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable[..., Any], list[Any]]]:
+    def randn(*shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape) * scale).to(device, dtype)
+
+    mask, bounds = (torch.rand(2, 150) < 0.7).to(device), torch.tensor([0, 40, 190, 300], device=device)
+    experts = [[randn(width, 128, scale=0.09) for width in (256, 64, 64)] for _ in range(2)]
+    rope = randn(1, 150, 64), randn(1, 150, 64)
+    return {
+        "window_merge": (lambda x: mmkernels.window_merge(x, (24, 23), 2, prefix=1), [randn(2, 553, 136)]),
+        "window_merge_packed": (lambda x: mmkernels.window_merge_packed(x, [(7, 5), (4, 6)], 3), [randn(59, 136)]),
+        "routed_linear": (
+            lambda x, *rest: mmkernels.routed_linear(x, mmkernels.route(mask), *rest),
+            [randn(2, 150, 128), experts[0][0], experts[1][0], randn(256), randn(256)],
+        ),
+        "routed_qkv": (
+            lambda x, *weights: mmkernels.routed_qkv(x, mmkernels.route(mask), *weights, head_dim=64, rope=rope),
+            [randn(2, 150, 128), *experts],
+        ),
+        "inject_prefix": (
+            lambda *parts: mmkernels.inject_prefix(*parts[:3], norm_weight=parts[3], norm_bias=parts[4]),
+            [randn(3, 49, 136), randn(3, 136), randn(50, 136), randn(136), randn(136)],
+        ),
+        "prefix_attention": (mmkernels.prefix_attention, [randn(1, 2, 577, 64) for _ in range(3)]),
+        "prefix_attention, masked": (
+            lambda *qkv: mmkernels.prefix_attention(*qkv, key_mask=mask),
+            [randn(2, 2, 150, 72) for _ in range(3)],
+        ),
+        "prefix_attention, packed": (
+            lambda *qkv: mmkernels.prefix_attention(*qkv, cu_seqlens=bounds),
+            [randn(1, 2, 300, 80) for _ in range(3)],
+        ),
+        "add_layer_norm": (mmkernels.add_layer_norm, [randn(70, 136), randn(70, 136), randn(136), randn(136)]),
+        "bias_activation": (lambda *parts: mmkernels.bias_activation(*parts, "gelu"), [randn(70, 136), randn(136)]),
+    }
+
+
+def run(arguments: argparse.Namespace) -> int:
+    torch.manual_seed(0)
+    if not has_kernels(arguments.device):
+        raise ValueError(f"no kernels are active on {arguments.device}; `mmkernels info` says why")
+    rows = []
+    for dtype in KERNEL_DTYPES:
+        for name, (function, inputs) in _cases(arguments.device, dtype).items():
+            with mmkernels.trace() as ran:
+                problems = compare(function, mmkernels.backend("reference")(function), inputs)[1]
+            back_ends = ", ".join(sorted({where for _, where in ran} - {"reference"}))
+            rows.append((name, str(dtype), back_ends, "; ".join(problems) if problems else "ok" if back_ends else "did not run"))
+    common.print_table(("op, forward and backward", "dtype", "back end", "result"), rows)
+    failed = sum(row[3] != "ok" for row in rows)
+    print(f"{len(rows) - failed} passed, {failed} failed")
+    return int(failed > 0)

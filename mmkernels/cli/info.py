@@ -1,0 +1,42 @@
+"""Say which back ends are active, and why."""
+
+import argparse
+from importlib import metadata
+
+import torch
+
+from mmkernels import __version__
+from mmkernels.runtime import backends, gemm, gpu, native, tuning
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    packages = ("torch", "triton", "cuda-bindings", "transformers")
+    print(f"mmkernels {__version__}; " + ", ".join(f"{package} {_version(package)}" for package in packages))
+    if native.instruction_set is None:
+        print(f"CPU: reference, because the C++ extension did not load: {native.load_error}")
+    else:
+        runnable = ", ".join(native.instruction_sets())
+        print(f"CPU: {native.instruction_set} kernels on {torch.get_num_threads()} threads (this CPU runs {runnable})")
+    for dtype in backends.KERNEL_DTYPES:
+        print(f"CPU linear layers in {dtype}: {gemm.describe(dtype)}")
+    if not torch.cuda.is_available():
+        print(f"GPU: none, because {backends.GPU_OBSTACLE or 'torch finds no CUDA device'}")
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        architecture = gpu.architecture(device)
+        if backends.has_kernels(device):
+            state = f"Triton and CUDA kernels, tiles from {next(path for path in tuning.paths(architecture) if path.exists())}"
+        else:
+            state = f"reference, because {backends.GPU_OBSTACLE or 'the kernels need sm_80 or later'}"
+        print(f"GPU {index}, {torch.cuda.get_device_name(device)} (sm_{architecture}): {state}")

@@ -1,0 +1,36 @@
+"""PIP-MM's attention pictures: where the tower's prompt token, or its CLS, looks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mmkernels.hf.forwards import STATE
+from mmkernels.hf.scope import call_with
+from mmkernels.hf.towers import describe
+
+
+@torch.no_grad()
+def prefix_attention_map(model: Any, inputs: Any) -> Tensor:
+    """``[views, rows, cols]``: the first token's attention on the patches, averaged over heads and layers."""
+    family = getattr(model, STATE)
+    if describe(family.towers(model.base_model)[0]).cls is None and not family.options.prompt_cls:
+        raise ValueError("this model's tower has no CLS or prompt token, so there is no attention map to draw")
+    scores: list[Tensor] = []
+    call_with({"prefix_scores": scores}, model, **inputs, logits_to_keep=1)
+    if not scores:
+        raise ValueError("the tower's attention did not run fused, so there are no scores to draw")
+    rows, cols = family.patch_grid()
+    return torch.stack(scores).float().mean((0, 2))[:, 0, -rows * cols :].unflatten(1, (rows, cols))
+
+
+def draw(model: Any, inputs: Any, image: Image.Image) -> Image.Image:
+    """The one image in `inputs`, dimmed where its global view gets little attention."""
+    family = getattr(model, STATE)
+    heat = prefix_attention_map(model, inputs)[family.global_view].cpu()
+    heat = (heat / heat.flatten().quantile(0.98)).clamp(max=1)  # a few sink patches would hide the rest
+    shown = family.shown_part(image)
+    mask = Image.fromarray(np.uint8(255 * (0.15 + 0.85 * heat.numpy()))).resize(shown.size, Image.Resampling.BICUBIC)
+    return Image.composite(shown, Image.new("RGB", shown.size, "midnightblue"), mask)
