@@ -1,5 +1,6 @@
 """Images as a viewer shows them: upright, over white, in 8-bit RGB."""
 
+import threading
 from os import PathLike
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 MAX_PIXELS = 200_000_000
+_LIMIT_LOCK = threading.Lock()
 Source = Image.Image | str | PathLike[str]
 
 
@@ -24,17 +26,24 @@ def load_image(source: Source) -> Image.Image:
     try:
         if isinstance(source, Image.Image):
             return _as_shown(name, source)
-        with Image.open(source) as image:
+        with _open(source) as image:
             return _as_shown(name, image)
     except FileNotFoundError:
         raise
     except Image.DecompressionBombError as error:
-        raise ValueError(
-            f"{name} is too large. The limit is {MAX_PIXELS // 10**6} megapixels, and Pillow has its own, "
-            f"PIL.Image.MAX_IMAGE_PIXELS: {error}"
-        ) from error
+        raise ValueError(f"{name} is above the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except (OSError, SyntaxError, EOFError) as error:
         raise ValueError(f"{name} cannot be read: {error}") from error
+
+
+def _open(path: str | PathLike[str]) -> Image.Image:
+    """Pillow refuses from 179 megapixels on, by a global setting. It is raised to our limit while the header is read."""
+    with _LIMIT_LOCK:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        try:
+            return Image.open(path)
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 def _as_shown(name: str, image: Image.Image) -> Image.Image:

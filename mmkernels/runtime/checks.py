@@ -42,7 +42,7 @@ def check_limit(what: str, value: int, limit: int = MAX_INDEX) -> None:
 
 def check_rows(name: str, tensor: Tensor) -> None:
     """For ops on the last dimension of a tensor of any rank."""
-    check_tensor(name, tensor, ("...",) * (tensor.dim() - 1) + ("C",))
+    check_tensor(name, tensor, ("...",) * (getattr(tensor, "ndim", 1) - 1) + ("C",))
     if tensor.shape[-1] == 0:
         raise ValueError(f"{name} must have at least one channel, got shape {list(tensor.shape)}")
     check_limit("the number of rows", tensor.numel() // tensor.shape[-1])

@@ -1,5 +1,6 @@
 """Peak tensor memory of a call, on any device."""
 
+import os
 from collections.abc import Callable
 from itertools import accumulate
 from typing import TypeVar
@@ -15,6 +16,7 @@ def with_peak_memory(function: Callable[[], Result], device: torch.device | str)
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         return function(), torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or it reports the missing GPU as an error
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         result = function()
     assert profile.kineto_results is not None

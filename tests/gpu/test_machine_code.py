@@ -119,8 +119,9 @@ def test_memory_bound_kernels_move_16_bytes(launches, name, architecture):
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-def test_fp32_follows_the_tf32_setting(launches, tf32, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
+def test_fp32_follows_the_tf32_setting(launches, tf32, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
     found = launches(90, attention(577, 64, torch.float32), qkv(2000, 1024, 8, 2, 128, torch.float32))
     for launch in (launch for launch in found if launch.name.startswith(MATRIX_KERNELS)):
         assert bool(re.search(r"MMA\S*TF32", launch.sass)) == tf32, launch.name
@@ -146,7 +147,7 @@ def test_the_number_of_compiles_levels_off(launches):
         cases = [case for length in lengths for case in (qkv(length, 64, 2, 1, 32), attention(length, 16, heads=2))]
         return {launch.kernel.hash for launch in launches(90, *cases)}
 
-    assert kernels(range(700, 900)) <= kernels([513, 575, 576, 577, 639, 640, 641])
+    assert kernels(range(700, 900)) <= kernels([*range(574, 580), *range(639, 644)])
 
 
 def test_inference_at_head_size_128_goes_to_cudnn(monkeypatch):

@@ -92,7 +92,7 @@ def test_fp64_and_other_devices_take_the_reference(name):
         assert torch.autograd.gradcheck(CALLS[name][0], inputs, fast_mode=True)
         if "packed" not in name:  # whose reference reads the lengths
             CALLS[name][0](*make_inputs(name, "meta", 17))
-    assert {where for _, where in ran} == {"reference"}
+    assert {where for op, where in ran if op != "route"} == {"reference"}  # a mask is bool in any precision
 
 
 def test_forward_mode_and_vmap_take_the_reference():

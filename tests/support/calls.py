@@ -62,7 +62,7 @@ def make_inputs(name, device, length, dtype=torch.float32):
 
 def differentiate(function, inputs):
     outputs = tree_leaves(function(*inputs))
-    grads = torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], [out.detach().cos() for out in outputs])
+    grads = torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], [out.detach() for out in outputs])
     return [out.detach() for out in outputs], grads
 
 

@@ -53,19 +53,22 @@ class Launch:
 
 
 def narrow_offsets(ir):
-    """Lines of Triton IR that add to a pointer a 32-bit product of a loaded index or a token's place with a stride."""
-    tokens, scaled, found = set(), set(), []
+    """Lines of Triton IR that add to a pointer a 32-bit product of a token's place and a stride."""
+    places, small, scaled, found = set(), set(), set(), []
     for line in ir.splitlines():
         if match := re.match(r"\s*(%\w+) = (\S+) (.*?)(?: loc\(.*)?$", line):
             result, op, operands = match[1], match[2], set(re.findall(r"%\w+", match[3]))
-            narrow = re.search(r"i32>?$", match[3]) is not None
-            if op == "tt.addptr":
-                found += [line] if narrow and operands & scaled else []
-            elif narrow and (op in ("tt.get_program_id", "tt.load") or operands & tokens):
-                tokens.add(result)
-                # Tile sizes are at most 256, so a larger or unknown factor is a stride.
-                by_tile = any(re.fullmatch(r"%c(\d|\d\d|128|256)_i32(_\d+)?", name) for name in operands)
-                if operands & scaled or (op == "arith.muli" and not by_tile):
+            if not re.search(r"i32>?$", match[3]) and op != "tt.load":
+                continue
+            for names in (places, small, scaled):  # branches reuse names
+                names.discard(result)
+            if op == "arith.constant" and abs(int(re.search(r"-?\d+", match[3])[0])) <= 256:
+                small.add(result)  # a tile size; a larger or unknown factor is a stride
+            elif op == "tt.addptr":
+                found += [line] * bool(operands & scaled)
+            elif op in ("tt.get_program_id", "tt.load") or operands & places:
+                places.add(result)
+                if op != "tt.load" and (operands & scaled or (op == "arith.muli" and not operands & small)):
                     scaled.add(result)
     return found
 

@@ -48,6 +48,6 @@ def add_norm_backward(
         grad_bias += flow
         flow = standardize_backward(flow * gain, normed, scale, CHANNELS)
         tl.store(grad + at, flow + tl.load(grad_total + at, real, 0.0).to(tl.float32), real)
-    own = sums + tl.program_id(0) * (2 * CHANNELS) + cols
+    own = sums + tl.program_id(0).to(tl.int64) * (2 * CHANNELS) + cols
     tl.store(own, grad_weight, real)
     tl.store(own + CHANNELS, grad_bias, real)

@@ -34,12 +34,12 @@ def _check_mask(visual_mask: Tensor) -> None:
 
 
 def check_plan(x: Tensor, order: Tensor, text_count: Tensor) -> None:
+    check_tensor("the plan's order", order, ("B", "T"), x, (torch.int32,))
     if order.shape != x.shape[:2]:
         raise ValueError(
             f"the plan was made for a mask of shape {list(order.shape)}, but the input has {list(x.shape[:2])} tokens; "
             "call route again"
         )
-    check_tensor("the plan's order", order, ("B", "T"), x, (torch.int32,))
     check_tensor("the plan's text_count", text_count, (1,), order)
     check_limit("the number of tokens", order.numel())
 

@@ -1,0 +1,1 @@
+"""Benchmarks (`pytest benchmarks`) and experiments (`python -m benchmarks.<name>`)."""

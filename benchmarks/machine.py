@@ -1,0 +1,40 @@
+"""Where a result was measured, and where it is kept."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmkernels.runtime import native
+
+DEVICE = os.environ.get("MMKERNELS_BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+RESULTS = Path(__file__).with_name("results")
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name, family = (re.search(rf"{key}\s*: (.*)", info) for key in ("model name", "cpu family"))
+    return f"{name[1]} (family {family[1]})" if name and family else platform.machine()
+
+
+def describe() -> dict[str, Any]:
+    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
+    cpu = f"{_cpu_name()}, {native.instruction_set}, {torch.get_num_threads()} threads"
+    return {
+        "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else cpu,
+        "device": DEVICE,
+        "versions": {name: metadata.version(name) for name in ("torch", "transformers", *["triton"] * (DEVICE == "cuda"))},
+        "commit": commit,
+    }
+
+
+def save(name: str, content: dict[str, Any]) -> None:
+    path = RESULTS / f"{name}.json"
+    path.write_text(json.dumps({"machine": describe(), **content}) + "\n")
+    print(f"Wrote {path}; `python -m benchmarks.report` updates the docs")
