@@ -29,6 +29,11 @@ def batches(processor: Any, size: int, seed: int, held_out: bool = False) -> Ite
     while True:
         picks = torch.randint(len(digits), (size, SIDE * SIDE), generator=generator)
         cells = torch.randint(SIDE * SIDE, (size,), generator=generator)
+        if not held_out:
+            # With 16 unrelated digits no cell helps until attention is right, and training stalls at chance. So in each
+            # training grid a random share of the cells repeat the digit that is asked for.
+            repeats = torch.rand(size, SIDE * SIDE, generator=generator) < torch.rand(size, 1, generator=generator) ** 3
+            picks = torch.where(repeats, picks[range(size), cells, None], picks)
         grids = images[picks].view(size, SIDE, SIDE, 8, 8).transpose(2, 3).reshape(size, 1, 8 * SIDE, 8 * SIDE)
         answers = digits[picks[range(size), cells]].tolist()
         texts = [f"<image>{CELLS[cell]}{answer}" for cell, answer in zip(cells.tolist(), answers, strict=True)]

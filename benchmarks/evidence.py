@@ -53,7 +53,7 @@ RUNS = {
 
 
 def fit(model: Any, weights: list[torch.nn.Parameter], batches: Iterator[dict[str, Any]], steps: int) -> None:
-    optimizer = torch.optim.AdamW(weights, lr=2e-3, weight_decay=0.0, fused=True)
+    optimizer = torch.optim.AdamW(weights, lr=1e-3, weight_decay=0.0, fused=True)
     schedule = hf.get_scheduler("warmup_stable_decay", optimizer, steps // 20, steps, {"num_decay_steps": steps // 4})
     model.train()
     for inputs in islice(batches, steps):
@@ -94,7 +94,9 @@ def accuracy(model: Any, processor: Any) -> float:
     """On 2,000 held-out grids, with the answer left out of the input."""
     right = []
     for inputs in islice(digits.batches(processor, 250, seed=99, held_out=True), 8):
-        logits = model(input_ids=inputs["input_ids"][:, :-1], pixel_values=inputs["pixel_values"], logits_to_keep=1).logits
+        logits = model(
+            input_ids=inputs["input_ids"][:, :-1], pixel_values=inputs["pixel_values"], logits_to_keep=1
+        ).logits
         right.append(logits[:, 0].argmax(1) == inputs["input_ids"][:, -1])
     return torch.cat(right).float().mean().item()
 
@@ -106,6 +108,9 @@ def experiment(name: str, seed: int, share: float = 1.0) -> dict[str, Any]:
     tower = copy.deepcopy(pretrained.config.vision_config)
     tower.image_size = run.tile
     model, processor = assemble("tiny", tower=tower, max_tiles=run.max_tiles)
+    torch.nn.init.normal_(
+        model.model.vision_tower.embeddings.position_embedding.weight, std=0.15
+    )  # as loud as the pixels
     model.model.language_model.load_state_dict(pretrained.model.language_model.state_dict())
     model.lm_head.load_state_dict(pretrained.lm_head.state_dict())
     mmkernels.patch(model, processor, labelled_loss=True, **run.options)
@@ -130,7 +135,9 @@ def main() -> None:
     with ProcessPoolExecutor(parser.parse_args().workers, multiprocessing.get_context("spawn")) as pool:
         progress = tqdm(pool.map(experiment, names, seeds), total=len(names), desc="Training")
         results = list(progress)
-    machine.save("evidence", {"steps": STEPS, "batch": BATCH, "minutes": progress.format_dict["elapsed"] / 60, "runs": results})
+    machine.save(
+        "evidence", {"steps": STEPS, "batch": BATCH, "minutes": progress.format_dict["elapsed"] / 60, "runs": results}
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ def describe() -> dict[str, Any]:
     return {
         "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else cpu,
         "device": DEVICE,
-        "versions": {name: metadata.version(name) for name in ("torch", "transformers", *["triton"] * (DEVICE == "cuda"))},
+        "versions": {
+            name: metadata.version(name) for name in ("torch", "transformers", *["triton"] * (DEVICE == "cuda"))
+        },
         "commit": commit,
     }
 

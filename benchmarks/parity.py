@@ -38,7 +38,12 @@ def curve(back_end: str, precision: str, steps: int, device: str) -> dict[str, A
             seconds.append(time.perf_counter() - start)
         _, peak = with_peak_memory(lambda: step(next(stream)), device)
     ran_kernels = any(where != "reference" for _, where in ran)
-    return {"losses": losses, "step_seconds": statistics.median(seconds), "peak_bytes": peak, "ran_kernels": ran_kernels}
+    return {
+        "losses": losses,
+        "step_seconds": statistics.median(seconds),
+        "peak_bytes": peak,
+        "ran_kernels": ran_kernels,
+    }
 
 
 if __name__ == "__main__":

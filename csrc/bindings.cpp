@@ -21,7 +21,8 @@ struct type_caster<mmk::Tensor> {
 
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    const auto [address, dtype, sizes, strides, room, owner] = source.cast<std::tuple<size_t, int, tuple, tuple, int64_t, object>>();
+    const auto [address, dtype, sizes, strides, room, owner] =
+        source.cast<std::tuple<size_t, int, tuple, tuple, int64_t, object>>();
     if (sizes.size() > std::size(value.size)) return false;
     value.data = reinterpret_cast<void*>(address);
     value.dtype = static_cast<mmk::DType>(dtype);
@@ -63,10 +64,9 @@ void* find_symbol(const std::string& library, const char* name) {
 
 py::dict open_kernels(const std::string& library, const std::string& libtorch_cpu) {
   mmk::ThreadPool pool;
-  pool.parallel_for =
-      reinterpret_cast<decltype(pool.parallel_for)>(find_symbol(libtorch_cpu, "torch_parallel_for"));
-  pool.get_num_threads = reinterpret_cast<decltype(pool.get_num_threads)>(
-      find_symbol(libtorch_cpu, "torch_get_num_threads"));
+  pool.parallel_for = reinterpret_cast<decltype(pool.parallel_for)>(find_symbol(libtorch_cpu, "torch_parallel_for"));
+  pool.get_num_threads =
+      reinterpret_cast<decltype(pool.get_num_threads)>(find_symbol(libtorch_cpu, "torch_get_num_threads"));
   const mmk::Kernels* kernels =
       reinterpret_cast<decltype(&mmkernels_open)>(find_symbol(library, "mmkernels_open"))(pool);
   py::dict functions;

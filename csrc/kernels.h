@@ -31,32 +31,29 @@ using Out = const Tensor&;
 
 // torch's stable C entry points for its thread pool.
 struct ThreadPool {
-  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
-                          void (*body)(int64_t, int64_t, void*), void* context);
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                          void* context);
   int32_t (*get_num_threads)(uint32_t* count);
 };
 
 // Each kernel is declared once here; the table and the Python bindings are generated from the list.
 // Shapes are given where the kernel is defined.
-#define MMK_KERNELS(X)                                                                          \
-  X(merge_forward, In x, Out merged, const std::vector<GridRun>& runs, int window_height,       \
-    int window_width)                                                                           \
-  X(merge_backward, In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height,   \
-    int window_width)                                                                           \
-  X(route, In visual_mask, Out order, Out text_count)                                           \
-  X(gather_rows, In source, In rows, Out gathered)                                              \
-  X(scatter_rows, In source, In rows, Out scattered, In cos, In sin, bool transposed)           \
-  X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, \
-    In bias, float eps, Out tokens)                                                             \
-  X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers,  \
-    In weight, float eps, Out grad_patches, Out grad_prefix, Out sums)                          \
-  X(add_norm_forward, In x, In update, In weight, In bias, float eps, Out total, Out normed) \
-  X(add_norm_backward, In grad_total, In grad_normed, In total, In weight, float eps, Out grad, Out sums) \
-  X(activate, In x, In bias, In grad, int kind, Out out) \
-  X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out,      \
-    Out stats)                                                                                  \
-  X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask,               \
-    In cu_seqlens, float scale, Out grad_q, Out grad_k, Out grad_v)
+#define MMK_KERNELS(X)                                                                                               \
+  X(merge_forward, In x, Out merged, const std::vector<GridRun>& runs, int window_height, int window_width)          \
+  X(merge_backward, In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height, int window_width)      \
+  X(route, In visual_mask, Out order, Out text_count)                                                                \
+  X(gather_rows, In source, In rows, Out gathered)                                                                   \
+  X(scatter_rows, In source, In rows, Out scattered, In cos, In sin, bool transposed)                                \
+  X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,  \
+    Out tokens)                                                                                                      \
+  X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \
+    Out grad_patches, Out grad_prefix, Out sums)                                                                     \
+  X(add_norm_forward, In x, In update, In weight, In bias, float eps, Out total, Out normed)                         \
+  X(add_norm_backward, In grad_total, In grad_normed, In total, In weight, float eps, Out grad, Out sums)            \
+  X(activate, In x, In bias, In grad, int kind, Out out)                                                             \
+  X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out, Out stats)                \
+  X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, float scale,        \
+    Out grad_q, Out grad_k, Out grad_v)
 
 struct Kernels {
 #define MMK_FIELD(name, ...) void (*name)(__VA_ARGS__);
@@ -71,5 +68,4 @@ MMK_KERNELS(MMK_DECLARE)
 }  // namespace mmk
 
 // The only symbol that a kernel library exports.
-extern "C" __attribute__((visibility("default"))) const mmk::Kernels* mmkernels_open(
-    mmk::ThreadPool pool);
+extern "C" __attribute__((visibility("default"))) const mmk::Kernels* mmkernels_open(mmk::ThreadPool pool);

@@ -23,8 +23,8 @@ struct Window {
   int rows, cols;  // smaller than the nominal window at the bottom and right edges
 };
 
-MMK_SHARED Window locate_window(const GridRun* runs, int run_count, long long token,
-                                int window_height, int window_width) {
+MMK_SHARED Window locate_window(const GridRun* runs, int run_count, long long token, int window_height,
+                                int window_width) {
   int low = 0;
   for (int high = run_count; high - low > 1;) {
     const int middle = (low + high) / 2;

@@ -19,7 +19,8 @@ MMK_INLINE Gate logistic(Vec z, Vec z_slope) {
 
 // The normal distribution function. Its tail is exp(-x^2 / 2) times a minimax polynomial in 1 / (1 + 0.3 |x|).
 MMK_INLINE Gate normal(Vec x) {
-  constexpr float kTail[] = {3.242406214e-02f, -1.399737343e-01f, 1.682048246e-01f, -7.950129752e-03f, 9.651234753e-02f, 1.130379361e-01f, 1.178466898e-01f, 1.198980114e-01f};
+  constexpr float kTail[] = {3.242406214e-02f, -1.399737343e-01f, 1.682048246e-01f, -7.950129752e-03f,
+                             9.651234753e-02f, 1.130379361e-01f,  1.178466898e-01f, 1.198980114e-01f};
   const Vec t = 1.f / (1.f + 0.3f * magnitude(x)), bell = exp2<float>(x * x * (-0.5f * kLog2E));
   Vec tail{};
   MMK_UNROLL
@@ -41,7 +42,8 @@ void activate_with(In x, In bias, In grad, Out out, MakeGate make_gate) {
         for_vectors(width, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
           const Vec input = offsets ? load(source + c, count) + load(offsets + c, count) : load(source + c, count);
           const Gate gate = make_gate(input);
-          const Vec result = incoming ? load(incoming + c, count) * (gate.value + input * gate.slope) : input * gate.value;
+          const Vec result =
+              incoming ? load(incoming + c, count) * (gate.value + input * gate.slope) : input * gate.value;
           store(target + c, result, count);
         });
       }

@@ -47,15 +47,14 @@ MMK_INLINE Vec multiply_add(Vec total, Vec a, Vec b) {
 
 // tile[i][lane] = the sum over s of a[i * a_row + s * a_step] * b[s * b_step + lane]
 template <class T, int kVectors>
-MMK_INLINE void multiply(Vec (&tile)[kTileRows][kVectors], const float* a, int64_t a_row,
-                         int64_t a_step, const float* b, int64_t b_step, int64_t steps) {
+MMK_INLINE void multiply(Vec (&tile)[kTileRows][kVectors], const float* a, int64_t a_row, int64_t a_step,
+                         const float* b, int64_t b_step, int64_t steps) {
   MMK_UNROLL
   for (int i = 0; i < kTileRows; ++i) {
     MMK_UNROLL
     for (int v = 0; v < kVectors; ++v) tile[i][v] = Vec{};
   }
-  _Pragma("GCC unroll 4")
-  for (int64_t s = 0; s < steps; ++s, a += a_step, b += b_step) {
+  _Pragma("GCC unroll 4") for (int64_t s = 0; s < steps; ++s, a += a_step, b += b_step) {
     Vec columns[kVectors];
     MMK_UNROLL
     for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
@@ -140,8 +139,8 @@ void pack_rows(Head<T> head, const std::vector<int64_t>& keys, float* target) {
   const int64_t words = head.dim / kPerWord<T>, count = keys.size();
   for (int64_t j = 0; j < round_up(count, kTileRows); ++j, target += words) {
     const T* row = head[keys[std::min(j, count - 1)]];
-    for_vectors(words, [&](int64_t w, int lanes)
-                           MMK_LAMBDA_INLINE { store(target + w, load_words(row, w, lanes), lanes); });
+    for_vectors(words,
+                [&](int64_t w, int lanes) MMK_LAMBDA_INLINE { store(target + w, load_words(row, w, lanes), lanes); });
   }
 }
 
@@ -180,8 +179,7 @@ void pack_panel(Head<T> head, int64_t first, int64_t count, float* panel) {
 
 // Token first + lane = column `lane` of the fp32 panel [D][kPanel], times factors[lane / kLanes].
 template <class T>
-void unpack_panel(const float* panel, const Vec* factors, Head<T> head, int64_t first,
-                  int64_t count) {
+void unpack_panel(const float* panel, const Vec* factors, Head<T> head, int64_t first, int64_t count) {
   for (int64_t lane = 0; lane < count; lane += kLanes) {
     for_vectors(head.dim, [&](int64_t d, int dims) MMK_LAMBDA_INLINE {
       Vec block[kLanes];
@@ -199,8 +197,8 @@ void unpack_panel(const float* panel, const Vec* factors, Head<T> head, int64_t 
 
 // panel[d][lane] = keep[lane] * panel[d][lane] + the sum over keys j of columns[j][d] * weights[j][lane]
 template <class T, int kVectors>
-MMK_INLINE void accumulate_panel(float* panel, const Vec* keep, const float* columns, int64_t pitch,
-                                 int64_t dim, const float* weights, int64_t keys) {
+MMK_INLINE void accumulate_panel(float* panel, const Vec* keep, const float* columns, int64_t pitch, int64_t dim,
+                                 const float* weights, int64_t keys) {
   for (int64_t d = 0; d < dim; d += kTileRows) {
     Vec tile[kTileRows][kVectors];
     multiply<T>(tile, columns + d, 1, pitch, weights, kPanel, ceil_div(keys, kPerWord<T>));

@@ -154,13 +154,13 @@ class Backward {
   template <int kVectors>
   __attribute__((noinline)) void add_to_queries(int64_t p, int64_t start, int64_t block) {
     const Vec keep[] = {splat(1), splat(1), splat(1)};
-    accumulate_panel<T, kVectors>(grad_queries_ + p * dim_ * kPanel, keep,
-                                  key_columns_ + start / kPerWord<T> * pitch_, pitch_, dim_, grad_scores_, block);
+    accumulate_panel<T, kVectors>(grad_queries_ + p * dim_ * kPanel, keep, key_columns_ + start / kPerWord<T> * pitch_,
+                                  pitch_, dim_, grad_scores_, block);
   }
 
   // totals[j][d] += the sum over queries i of rows[j][i] * columns[i][d]
-  __attribute__((noinline)) void add_to_keys(const float* rows, const float* columns, int64_t queries,
-                                             int64_t block, float* totals) {
+  __attribute__((noinline)) void add_to_keys(const float* rows, const float* columns, int64_t queries, int64_t block,
+                                             float* totals) {
     const int64_t pitch = pitch_;
     for (int64_t d = 0; d < pitch;) {
       const int64_t left = (pitch - d) / kLanes;
@@ -200,8 +200,8 @@ class Backward {
 }  // namespace
 
 // Shapes as in attention_forward.
-void attention_backward(In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens,
-                        float scale, Out grad_q, Out grad_k, Out grad_v) {
+void attention_backward(In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, float scale,
+                        Out grad_q, Out grad_k, Out grad_v) {
   const Spans spans(q, cu_seqlens);
   const int64_t heads = q.size[1], longest = spans.longest();
   with_dtype(q.dtype, [&](auto element) {
@@ -211,8 +211,16 @@ void attention_backward(In grad, In q, In k, In v, In out, In stats, In key_mask
         const Span span = spans[task / heads];
         const int64_t b = span.batch, h = task % heads;
         backward.run(span, key_mask,
-                     {{grad, b, h}, {q, b, h}, {k, b, h}, {v, b, h}, {out, b, h}, {grad_q, b, h},
-                      {grad_k, b, h}, {grad_v, b, h}, stats.at<float>(0, b, h), stats.at<float>(1, b, h)});
+                     {{grad, b, h},
+                      {q, b, h},
+                      {k, b, h},
+                      {v, b, h},
+                      {out, b, h},
+                      {grad_q, b, h},
+                      {grad_k, b, h},
+                      {grad_v, b, h},
+                      stats.at<float>(0, b, h),
+                      stats.at<float>(1, b, h)});
       };
     });
   });

@@ -120,8 +120,7 @@ class Forward {
 
 // q, k, v [B, heads, S, D] -> out, and stats [2, B, heads, S]: each row's largest unscaled score and
 // the log2 of its sum of weights. They stay apart because their sum rounds away the second at large logits.
-void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out,
-                       Out stats) {
+void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out, Out stats) {
   const Spans spans(q, cu_seqlens);
   const int64_t heads = q.size[1], longest = spans.longest(), all_heads = spans.count() * heads;
   const int64_t threads = thread_count();

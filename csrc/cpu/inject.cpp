@@ -33,8 +33,8 @@ struct Sequence {
 
 // patches [V, N, C], prefix [rows, P, C], position [P + N, C], registers [R, C]
 //   -> tokens [V, P + R + N, C]
-void inject_forward(In patches, In prefix, In position, In view_index, In registers, In weight,
-                    In bias, float eps, Out tokens) {
+void inject_forward(In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,
+                    Out tokens) {
   const int64_t length = tokens.size[1], channels = tokens.size[2];
   with_dtype(tokens.dtype, [&](auto element) {
     using T = decltype(element);
@@ -57,8 +57,8 @@ void inject_forward(In patches, In prefix, In position, In view_index, In regist
 
 // grad [V, S, C] -> grad_patches [V, N, C], fp32 grad_prefix [V, P, C], and fp32 sums [1 or 3, S, C]:
 // over views, the gradients of the assembled tokens and, with a norm, of its weight and bias.
-void inject_backward(In grad, In patches, In prefix, In position, In view_index, In registers,
-                     In weight, float eps, Out grad_patches, Out grad_prefix, Out sums) {
+void inject_backward(In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps,
+                     Out grad_patches, Out grad_prefix, Out sums) {
   const int64_t views = grad.size[0], channels = grad.size[2];
   with_dtype(grad.dtype, [&](auto element) {
     using T = decltype(element);
@@ -72,13 +72,13 @@ void inject_backward(In grad, In patches, In prefix, In position, In view_index,
         for (int64_t view = 0; view < views; ++view) {
           if (weight) {
             sequence.assemble(view, token, row);
-            norm_backward(row, grad.at<T>(view, token), weight.at<T>(), channels, eps,
-                          sums.at<float>(1, token), sums.at<float>(2, token));
+            norm_backward(row, grad.at<T>(view, token), weight.at<T>(), channels, eps, sums.at<float>(1, token),
+                          sums.at<float>(2, token));
           } else {
             convert_row(grad.at<T>(view, token), row, channels);
           }
-          for_vectors(channels, [&](int64_t c, int count)
-                                    MMK_LAMBDA_INLINE { add_to(total + c, load(row + c, count), count); });
+          for_vectors(channels,
+                      [&](int64_t c, int count) MMK_LAMBDA_INLINE { add_to(total + c, load(row + c, count), count); });
           if (token < sequence.prefix_tokens) {
             convert_row(row, grad_prefix.at<float>(view, token), channels);
           } else if (token >= sequence.lead_tokens) {

@@ -16,20 +16,17 @@ MMK_INLINE float row_mean(int64_t length, F term) {
     MMK_UNROLL
     for (int i = 0; i < 4; ++i) totals[i] += term(c + i * kLanes, kLanes);
   }
-  for_vectors(length - c,
-              [&](int64_t i, int count) MMK_LAMBDA_INLINE { totals[0] += term(c + i, count); });
+  for_vectors(length - c, [&](int64_t i, int count) MMK_LAMBDA_INLINE { totals[0] += term(c + i, count); });
   return sum_lanes(totals[0] + totals[1] + (totals[2] + totals[3])) / length;
 }
 
 // Subtracts the row's mean in place and returns 1 / its standard deviation.
 inline float center(float* row, int64_t length, float eps) {
-  const float mean =
-      row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count); });
-  for_vectors(length, [&](int64_t c, int count)
-                          MMK_LAMBDA_INLINE { store(row + c, load(row + c, count) - mean, count); });
-  const float variance = row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-    return load(row + c, count) * load(row + c, count);
-  });
+  const float mean = row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count); });
+  for_vectors(length,
+              [&](int64_t c, int count) MMK_LAMBDA_INLINE { store(row + c, load(row + c, count) - mean, count); });
+  const float variance = row_mean(
+      length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count) * load(row + c, count); });
   return 1 / std::sqrt(variance + eps);
 }
 
@@ -37,8 +34,8 @@ MMK_INLINE void add_to(float* total, Vec x, int count) { store(total, load(total
 
 // Replaces the norm's input in `row` by its gradient, and adds to the weight's and the bias's.
 template <class T>
-void norm_backward(float* row, const T* grad, const T* weight, int64_t length, float eps,
-                   float* grad_weight, float* grad_bias) {
+void norm_backward(float* row, const T* grad, const T* weight, int64_t length, float eps, float* grad_weight,
+                   float* grad_bias) {
   const float scale = center(row, length, eps);
   const auto weighted = [&](int64_t c, int count)
                             MMK_LAMBDA_INLINE { return load(grad + c, count) * load(weight + c, count); };

@@ -40,8 +40,8 @@ MMK_INLINE void average(const T* corner, int64_t cell_stride, Window window, T* 
   for (int i = 0; i < kVectors; ++i) store(target + i * kLanes, totals[i] / cells, count);
 }
 
-// The same for bfloat16, where widening would cost more than the memory traffic. Each 4-byte word is split in place into
-// its even and its odd channel, so no lane moves.
+// The same for bfloat16, where widening would cost more than the memory traffic. Each 4-byte word is split in place
+// into its even and its odd channel, so no lane moves.
 template <int kVectors>
 MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Window window, BFloat16* target) {
   Vec even[kVectors / 2] = {}, odd[kVectors / 2] = {};
@@ -67,8 +67,7 @@ MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Windo
 }  // namespace
 
 // x [B, cells, C] -> merged [B, tokens, C]
-void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int window_height,
-                   int window_width) {
+void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int window_height, int window_width) {
   constexpr int kVectors = 8;
   const int64_t channels = x.size[2], cell_stride = x.stride[1];
   with_dtype(x.dtype, [&](auto element) {
@@ -92,8 +91,7 @@ void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int windo
 }
 
 // grad [B, tokens, C] -> grad_x [B, cells, C]. The cells before the first run get zeros.
-void merge_backward(In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height,
-                    int window_width) {
+void merge_backward(In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height, int window_width) {
   const int64_t channels = grad.size[2];
   with_dtype(grad.dtype, [&](auto element) {
     using T = decltype(element);
@@ -102,9 +100,8 @@ void merge_backward(In grad, Out grad_x, const std::vector<GridRun>& runs, int w
       const T* source = grad.at<T>(b, token);
       T* corner = grad_x.at<T>(b, w.first_cell);
       const float cells = static_cast<float>(w.rows) * w.cols;
-      for_vectors(channels, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-        store(corner + c, load(source + c, count) / cells, count);
-      });
+      for_vectors(channels, [&](int64_t c, int count)
+                                MMK_LAMBDA_INLINE { store(corner + c, load(source + c, count) / cells, count); });
       for (int64_t row = 0; row < w.rows; ++row) {
         for (int64_t col = row == 0; col < w.cols; ++col) {
           convert_row(corner, corner + (row * w.pitch + col) * channels, channels);

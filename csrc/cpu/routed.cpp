@@ -19,8 +19,7 @@ void for_rows(In source, In rows, Out target, int64_t count, F f) {
 }
 
 template <class From, class To>
-void rotate_head(const From* source, To* target, const float* cos, const float* sin, int64_t half,
-                 bool transposed) {
+void rotate_head(const From* source, To* target, const float* cos, const float* sin, int64_t half, bool transposed) {
   for_vectors(half, [&](int64_t i, int count) MMK_LAMBDA_INLINE {
     const Vec low = load(source + i, count), high = load(source + half + i, count);
     const Vec sin_low = load(sin + i, count), sin_high = load(sin + half + i, count);
@@ -59,8 +58,7 @@ void scatter_rows(In source, In rows, Out scattered, In cos, In sin, bool transp
     if (!cos) return convert_row(input, output, width);
     const int64_t b = row / length, t = row % length;
     for (int64_t head = 0; head < width; head += head_dim) {
-      rotate_head(input + head, output + head, cos.at<float>(b, t), sin.at<float>(b, t), head_dim / 2,
-                  transposed);
+      rotate_head(input + head, output + head, cos.at<float>(b, t), sin.at<float>(b, t), head_dim / 2, transposed);
     }
   });
 }

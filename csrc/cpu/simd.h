@@ -89,8 +89,7 @@ MMK_INLINE Bits widen(Shorts x) {
 // Every lane must fit 16 bits.
 MMK_INLINE Shorts narrow(Bits x) {
 #if defined(MMK_AVX2)
-  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
-                                  _mm256_extracti128_si256((__m256i)x, 1));
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 #else
   return __builtin_convertvector(x, Shorts);
 #endif
@@ -165,9 +164,8 @@ MMK_INLINE void convert_row(const From* source, To* target, int64_t length) {
   if constexpr (std::is_same_v<From, To>) {
     std::memcpy(target, source, length * sizeof(To));
   } else {
-    for_vectors(length, [&](int64_t i, int count) MMK_LAMBDA_INLINE {
-      store(target + i, load(source + i, count), count);
-    });
+    for_vectors(length,
+                [&](int64_t i, int count) MMK_LAMBDA_INLINE { store(target + i, load(source + i, count), count); });
   }
 }
 

@@ -34,8 +34,8 @@ __device__ __forceinline__ void for_own_packs(const Job& job, F f) {
   if (item >= job.batch * job.token_count) return;
   const long long batch = item / job.token_count;
   const long long token = job.first_token + item - batch * job.token_count;
-  const mmk::Window window = mmk::locate_window(job.runs, MMK_RUNS == 1 ? 1 : job.run_count, token,
-                                                job.window_height, job.window_width);
+  const mmk::Window window =
+      mmk::locate_window(job.runs, MMK_RUNS == 1 ? 1 : job.run_count, token, job.window_height, job.window_width);
   for (int pack = threadIdx.x; pack < job.packs; pack += blockDim.x) f(batch, token, window, pack);
 }
 

@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
             with mmkernels.trace() as ran:
                 problems = compare(function, mmkernels.backend("reference")(function), inputs)[1]
             back_ends = ", ".join(sorted({where for _, where in ran} - {"reference"}))
-            rows.append((name, str(dtype), back_ends, "; ".join(problems) if problems else "ok" if back_ends else "did not run"))
+            rows.append(
+                (name, str(dtype), back_ends, "; ".join(problems) if problems else "ok" if back_ends else "did not run")
+            )
     common.print_table(("op, forward and backward", "dtype", "back end", "result"), rows)
     failed = sum(row[3] != "ok" for row in rows)
     print(f"{len(rows) - failed} passed, {failed} failed")

@@ -16,7 +16,9 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=None if plain.is_terminal else 160)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, title: str | None = None, lines: bool = False) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], *, title: str | None = None, lines: bool = False
+) -> None:
     table = Table(title=title, box=box.SQUARE if lines else box.SIMPLE, show_lines=lines)
     for name in header:
         table.add_column(name, overflow="fold")
@@ -35,7 +37,9 @@ def _device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise argparse.ArgumentTypeError(f"the device {name!r} is not available: {str(error).splitlines()[0]}") from error
+        raise argparse.ArgumentTypeError(
+            f"the device {name!r} is not available: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +55,9 @@ def chat_inputs(model: Any, processor: Any, images: Sequence[Any], prompt: str) 
             raise ValueError(f"the prompt holds {token}, which the model would read as a control token")
     content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return processor.apply_chat_template([{"role": "user", "content": content}], **options).to(model.device, model.dtype)
+    return processor.apply_chat_template([{"role": "user", "content": content}], **options).to(
+        model.device, model.dtype
+    )
 
 
 def answer(model: Any, processor: Any, inputs: Any, max_new_tokens: int, **options: Any) -> str:

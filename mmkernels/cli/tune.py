@@ -12,7 +12,9 @@ from mmkernels.runtime import backends, gpu, tuning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", default="", metavar="PREFIX", help="race only keys that start so, e.g. attention_forward")
+    parser.add_argument(
+        "--only", default="", metavar="PREFIX", help="race only keys that start so, e.g. attention_forward"
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: the table that mmkernels reads first")
     common.add_device(parser)
 
@@ -25,7 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     chosen = [race for race in races(device) if race.key.startswith(arguments.only)]
     if not chosen:
-        raise ValueError(f"no key starts with {arguments.only!r}; they are {', '.join(race.key for race in races(device))}")
+        raise ValueError(
+            f"no key starts with {arguments.only!r}; they are {', '.join(race.key for race in races(device))}"
+        )
     path = arguments.output or tuning.paths(gpu.architecture(device))[0]
     with torch.cuda.device(device):
         for number, race in enumerate(chosen, 1):

@@ -17,7 +17,9 @@ def chat_markers(processor: Any) -> tuple[str, str]:
     if not processor.chat_template:
         return "", ""
     turns = zip(("user", "assistant", "user"), _PROBES, strict=True)
-    text = processor.apply_chat_template([{"role": role, "content": [{"type": "text", "text": t}]} for role, t in turns])
+    text = processor.apply_chat_template(
+        [{"role": role, "content": [{"type": "text", "text": t}]} for role, t in turns]
+    )
     opening, _, rest = _squeeze(text).partition(_PROBES[0])[2].partition(_PROBES[1])
     return opening, rest.partition(_PROBES[2])[0]
 

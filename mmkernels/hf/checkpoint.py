@@ -52,7 +52,9 @@ def from_pretrained(path: str | PathLike[str], **kwargs: Any) -> tuple[Any, Any]
 
 
 def _load_processor(path: str | PathLike[str], hub: dict[str, Any]) -> Any:
-    found = [name for name in _PROCESSOR_FILES if cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)]
+    found = [
+        name for name in _PROCESSOR_FILES if cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub)
+    ]
     if not found:
         return None
     return (AutoImageProcessor if found == ["preprocessor_config.json"] else AutoProcessor).from_pretrained(path, **hub)

@@ -71,7 +71,10 @@ def _run_model(model: Any, stock: Any, inputs: dict[str, Any]) -> Any:
         if prompt is not None and prompt.shape != ids.shape:
             prompt = prompts.fit_mask(prompt, ids, cached_length(inputs))
         real = prompts.real_tokens(ids, inputs.get("attention_mask"))
-        inputs = {**inputs, "prompt_mask": prompts.without_answers(None if prompt is None else prompt != 0, labels, real)}
+        inputs = {
+            **inputs,
+            "prompt_mask": prompts.without_answers(None if prompt is None else prompt != 0, labels, real),
+        }
     if family.options.labelled_loss and labels is not None:
         return labelled_loss(model, stock, inputs)
     return stock(**inputs)
@@ -103,7 +106,11 @@ def _run_base(base: Any, stock: Any, family: Any, inputs: dict[str, Any]) -> Any
 
 
 def _has_peers() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+    return (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1
+    )
 
 
 def _encode_blank(family: Any, base: Any, layers: Any) -> Tensor:

@@ -20,7 +20,11 @@ def _summed_loss(head: Any, hidden: Tensor, targets: Tensor) -> Tensor:
 def labelled_loss(model: Any, stock: Any, inputs: dict[str, Any]) -> Any:
     """The stock forward's output, with its loss and without logits."""
     inputs = {**inputs}
-    labels, targets, return_dict = inputs.pop("labels"), inputs.pop("shift_labels", None), inputs.pop("return_dict", None)
+    labels, targets, return_dict = (
+        inputs.pop("labels"),
+        inputs.pop("shift_labels", None),
+        inputs.pop("return_dict", None),
+    )
     collected: list[Tensor] = []
     output = call_with({"hidden_states": collected}, stock, **{**inputs, "logits_to_keep": 1, "return_dict": True})
     if targets is None:

@@ -54,7 +54,11 @@ def mark_tokens(family: Any, base: Any, inputs: dict[str, Any], given: dict[str,
     ids = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else None
     visual, frame_ids = given["visual_mask"], given["frame_ids"]
     modalities = family.modalities(inputs)
-    if tokens is None or not options.methods or (ids is not None and not modalities and visual is None and frame_ids is None):
+    if (
+        tokens is None
+        or not options.methods
+        or (ids is not None and not modalities and visual is None and frame_ids is None)
+    ):
         return Marks(None)
     if ids is None:
         _require_marks(options, given, bool(modalities))

@@ -81,7 +81,9 @@ def unpatch(model: nn.Module, processor: Any = None, *, discard_weights: bool = 
     if family := getattr(model, STATE, None):
         base = model.base_model
         added = _added_modules(base, family)
-        if not discard_weights and (trained := sorted({name for owner, name in added if _is_trained(base, family, owner, name)})):
+        if not discard_weights and (
+            trained := sorted({name for owner, name in added if _is_trained(base, family, owner, name)})
+        ):
             raise ValueError(
                 f"unpatch would drop the trained weights of {', '.join(trained)}; "
                 "save the model first if you need them, then pass discard_weights=True"
@@ -126,18 +128,25 @@ def _check(model: Any, processor: Any, family: Family, before: Options, options:
     for name in options.methods + ["labelled_loss"] * options.labelled_loss:
         if name in family.unsupported:
             raise ValueError(f"{family.name} does not support {name}: {family.unsupported[name]}")
-    fixed = ["visual_experts", "expert_rank"] * before.visual_experts + ["prompt_cls", "adapter_depth"] * before.prompt_cls
+    fixed = ["visual_experts", "expert_rank"] * before.visual_experts + [
+        "prompt_cls",
+        "adapter_depth",
+    ] * before.prompt_cls
     for name in fixed + ["expert_output"] * before.expert_output:
         if getattr(options, name) != getattr(before, name):
             raise ValueError(f"changing {name} would drop weights that the model has; call unpatch first")
     base = model.base_model
     for tower in family.towers(base):
         if not towers.is_tower(tower):
-            raise ValueError(f"the tower {type(tower).__name__} is not supported; these are: {', '.join(towers.TOWERS)}")
+            raise ValueError(
+                f"the tower {type(tower).__name__} is not supported; these are: {', '.join(towers.TOWERS)}"
+            )
     if options.methods:
         kind = family.language_model(base).config.model_type
         if kind not in experts.LANGUAGE_MODELS:
-            raise ValueError(f"the language model type {kind!r} is not supported; these are: {', '.join(experts.LANGUAGE_MODELS)}")
+            raise ValueError(
+                f"the language model type {kind!r} is not supported; these are: {', '.join(experts.LANGUAGE_MODELS)}"
+            )
     if options.labelled_loss and model.get_output_embeddings() is None:
         raise ValueError(f"labelled_loss needs a model with an LM head, got {type(model).__name__}")
     if (options.expert_output or options.expert_rank is not None) and not options.visual_experts:
@@ -186,7 +195,9 @@ def _parallel_plan(model: Any, family: Family) -> dict[str, str]:
 
 def _install(model: Any, family: Family) -> Report:
     base, options = model.base_model, family.options
-    report = Report(family.name, options, new_modules=experts.expert_names(options) + ["prompt_adapter"] * options.prompt_cls)
+    report = Report(
+        family.name, options, new_modules=experts.expert_names(options) + ["prompt_adapter"] * options.prompt_cls
+    )
     for module in model.modules():
         restore(module)
         if type(module) is nn.Linear and "forward" not in vars(module) and gemm.EVER_BEATS_DEFAULT:
@@ -199,7 +210,9 @@ def _install(model: Any, family: Family) -> Report:
         if options.prompt_cls:
             report.changes.append(f"prompt CLS: an adapter of depth {options.adapter_depth}")
         if options.prompt_cls and kind.cls is None:
-            report.notes.append("this tower has no CLS, so the prompt is one extra token, which moves its output slightly")
+            report.notes.append(
+                "this tower has no CLS, so the prompt is one extra token, which moves its output slightly"
+            )
     if family.inputs:
         family.install_merger(base)
     if options.merge_window != (1, 1):
@@ -213,7 +226,9 @@ def _install(model: Any, family: Family) -> Report:
     if options.visual_experts:
         experts.route_attention(language_model)
         model._tp_plan = {**(model._tp_plan or {}), **_parallel_plan(model, family)}
-        report.changes.append(f"visual experts: {', '.join(experts.expert_names(options))} in {len(language_model.layers)} layers")
+        report.changes.append(
+            f"visual experts: {', '.join(experts.expert_names(options))} in {len(language_model.layers)} layers"
+        )
     if options.frame_positions:
         positions.shift_rotary(language_model)
         report.changes.append("frame positions: one position for each view or frame")

@@ -74,7 +74,10 @@ def find_turns(ids: Tensor, prompt: Tensor, placeholders: Tensor, visual: Tensor
 
     text = prompt & ~placeholders & (per_turn(visual, "amax", 0) > 0)
     place = text.cumsum(1) - 1
-    first, last = per_turn(torch.where(text, place, ids.shape[1]), "amin", ids.shape[1]), per_turn(torch.where(text, place, -1), "amax", -1)
+    first, last = (
+        per_turn(torch.where(text, place, ids.shape[1]), "amin", ids.shape[1]),
+        per_turn(torch.where(text, place, -1), "amax", -1),
+    )
     check_values(
         (~visual | (last >= 0)).all(),
         "prompt_cls can't tell where the prompt ends: an image has no prompt text around it. Set the prompt's labels "

@@ -39,10 +39,15 @@ def fingerprint(root: nn.Module) -> tuple[Any, ...] | None:
     found: list[Any] = []
     for module in root.modules():
         own, kind = vars(module), type(module)
-        if module.training or module._forward_pre_hooks or not kind.__module__.startswith(("torch.nn.", "transformers.")):
+        if (
+            module.training
+            or module._forward_pre_hooks
+            or not kind.__module__.startswith(("torch.nn.", "transformers."))
+        ):
             return None
         if ("forward" in own and not is_override(own["forward"])) or any(
-            getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in module._forward_hooks.values()
+            getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
+            for hook in module._forward_hooks.values()
         ):
             return None
         found.append(id(module))
@@ -73,7 +78,9 @@ class Replayer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Replayer, ()  # a copy of the model has other addresses
 
-    def __call__(self, root: nn.Module, device: torch.device, settings: Any, function: Callable[..., Any], *args: Any) -> Any:
+    def __call__(
+        self, root: nn.Module, device: torch.device, settings: Any, function: Callable[..., Any], *args: Any
+    ) -> Any:
         """`function(*args)`. `settings` is whatever else its result depends on."""
         leaves, structure = tree_flatten(args)
         modules = fingerprint(root)

@@ -74,7 +74,9 @@ def _attend(
     q, k, v = project_qkv(hidden_states, [getattr(attention, name) for name in parts.qkv])
     if hasattr(attention, "q_norm"):
         q, k = attention.q_norm(q), attention.k_norm(k)
-    q, k, v = [rows.unflatten(2, (rows.shape[2] // parts.head_dim, parts.head_dim)).transpose(1, 2) for rows in (q, k, v)]
+    q, k, v = [
+        rows.unflatten(2, (rows.shape[2] // parts.head_dim, parts.head_dim)).transpose(1, 2) for rows in (q, k, v)
+    ]
     key_mask = None if key_mask is None else key_mask.expand(q.shape[0], -1)
     result = prefix_attention(q, k, v, key_mask=key_mask, return_prefix_scores=scope.prefix_scores is not None)
     if scope.prefix_scores is not None:
@@ -136,13 +138,20 @@ def fuse_layer(layer: Any, index: int, head_dim: int) -> bool:
     """Returns whether the layer's attention is now fused."""
     name = _first(layer, "self_attn", "attention", "attn")
     if has_stock_forward(layer):
-        rates = [module.p if isinstance(module, nn.Dropout) else getattr(module, "drop_prob", 0) for module in layer.modules()]
+        rates = [
+            module.p if isinstance(module, nn.Dropout) else getattr(module, "drop_prob", 0)
+            for module in layer.modules()
+        ]
         norm1 = _first(layer, "layer_norm1", "norm1", "layernorm_before")
         norm2 = _first(layer, "layer_norm2", "norm2", "layernorm_after")
         override(layer, "forward", _layer, LayerParts(index, norm1, name, norm2, any(rates)))
 
     mlp = layer.mlp
-    names = _first(mlp, "fc1", "linear_fc1"), _first(mlp, "activation_fn", "activation", "act_fn"), _first(mlp, "fc2", "linear_fc2")
+    names = (
+        _first(mlp, "fc1", "linear_fc1"),
+        _first(mlp, "activation_fn", "activation", "act_fn"),
+        _first(mlp, "fc2", "linear_fc2"),
+    )
     if all(names) and has_stock_forward(mlp):
         override(mlp, "forward", _mlp, names)
 
@@ -150,7 +159,9 @@ def fuse_layer(layer: Any, index: int, head_dim: int) -> bool:
     attention = getattr(attention, "attention", attention)  # DINOv2 nests it in some releases
     if not has_stock_forward(attention) or not supports_head_dim(head_dim):
         return False
-    qkv = tuple(_first(attention, f"{letter}_proj", word) for letter, word in (("q", "query"), ("k", "key"), ("v", "value")))
+    qkv = tuple(
+        _first(attention, f"{letter}_proj", word) for letter, word in (("q", "query"), ("k", "key"), ("v", "value"))
+    )
     after = _first(attention, "out_proj", "o_proj", "projection_layer", "proj"), _first(attention, "projection_dropout")
     dropout = _first(attention, "attention_dropout", "dropout_prob", "dropout")
     parts = AttentionParts(qkv, tuple(filter(None, after)), head_dim, dropout)

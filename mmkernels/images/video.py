@@ -37,7 +37,9 @@ def load_video(source: str | PathLike[str] | Sequence[Source], frames: int = 30)
             wanted = set(np.linspace(0, total - 1, min(frames, total)).round().astype(int).tolist())
             container.seek(0)
             decoded = enumerate(container.decode(stream))
-            found = [frame.to_image().rotate(frame.rotation, expand=True) for index, frame in decoded if index in wanted]
+            found = [
+                frame.to_image().rotate(frame.rotation, expand=True) for index, frame in decoded if index in wanted
+            ]
     except av.FFmpegError as error:
         raise ValueError(f"the video {source} cannot be read: {error}") from error
     if not found:

@@ -63,7 +63,9 @@ class PrefixAttention(nn.Module):
         if attn_mask is not None or is_causal:
             raise ValueError("PrefixAttention is non-causal and masks only keys; pass a bool [B, S] key_mask")
         if self.training and self.attention_dropout:
-            raise ValueError(f"PrefixAttention has no attention dropout, but the layer trains with {self.attention_dropout}")
+            raise ValueError(
+                f"PrefixAttention has no attention dropout, but the layer trains with {self.attention_dropout}"
+            )
         x = x if self.batch_first else x.transpose(0, 1)
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         result = prefix_attention(

@@ -45,7 +45,9 @@ def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     """A Linear around these tensors. Parameters are shared, not copied."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     for name, tensor in (("weight", weight), ("bias", bias)):
-        layer.register_parameter(name, tensor if tensor is None or isinstance(tensor, nn.Parameter) else nn.Parameter(tensor))
+        layer.register_parameter(
+            name, tensor if tensor is None or isinstance(tensor, nn.Parameter) else nn.Parameter(tensor)
+        )
     return layer
 
 

@@ -59,7 +59,9 @@ def route_qkv(holder: Any, x: Tensor, plan: RoutingPlan | None, rope: Rope | Non
     experts = (holder.q_expert, holder.k_expert, holder.v_expert)
     norms = None if getattr(holder, "q_norm", None) is None else (holder.q_norm, holder.k_norm)
     if not all([is_plain(layer) for layer in texts + experts]):  # noqa: C419
-        outputs = [_add_expert(x, plan, out, expert) for out, expert in zip(project_qkv(x, texts), experts, strict=True)]
+        outputs = [
+            _add_expert(x, plan, out, expert) for out, expert in zip(project_qkv(x, texts), experts, strict=True)
+        ]
         return finish_qkv(outputs, holder.head_dim, rope, norms)
     return routed_qkv(
         x,
@@ -85,7 +87,9 @@ class RoutedLinear(nn.Module):
         self.visual = make_expert(self.text, rank)
 
     @classmethod
-    def from_linear(cls, text: nn.Module, visual: nn.Module | None = None, *, rank: int | None = None) -> "RoutedLinear":
+    def from_linear(
+        cls, text: nn.Module, visual: nn.Module | None = None, *, rank: int | None = None
+    ) -> "RoutedLinear":
         """Without `visual`, the expert starts as a copy of `text`."""
         routed = cls(1, 1, device="meta")
         routed.text, routed.visual = text, make_expert(text, rank) if visual is None else visual

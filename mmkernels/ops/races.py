@@ -73,11 +73,17 @@ def races(device: torch.device) -> Iterator[Race]:
     """Tiles come first, so that the library routes meet the tuned kernels."""
     kernels = ("attention_forward", "attention_grad_q", "attention_grad_kv")
     for kernel, (name, head_dim), size in product(kernels, {"d64": 64, "d96": 80, "d128": 128}.items(), _LENGTHS):
-        yield Race(f"{kernel}/half/{name}/{size}", _ATTENTION_TILES, partial(_attention, device, kernel, head_dim, _LENGTHS[size]))
+        yield Race(
+            f"{kernel}/half/{name}/{size}",
+            _ATTENTION_TILES,
+            partial(_attention, device, kernel, head_dim, _LENGTHS[size]),
+        )
     for kernel, size in product(("routed_forward", "routed_input_grad", "routed_weight_grad"), _TOKENS):
         yield Race(f"{kernel}/half/{size}", _PRODUCT_TILES, partial(_routed, device, kernel, _TOKENS[size]))
     for head_dim in (64, 72, 80, 88, 112, 128):
-        yield Race(f"attention_inference/half/{head_dim}", _ROUTES, partial(_attention, device, "inference", head_dim, 1025))
+        yield Race(
+            f"attention_inference/half/{head_dim}", _ROUTES, partial(_attention, device, "inference", head_dim, 1025)
+        )
     for size, tokens in _TOKENS.items():
         yield Race(f"dense_qkv/half/{size}", _ROUTES, partial(_dense, device, tokens))
 

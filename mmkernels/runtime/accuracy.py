@@ -41,7 +41,10 @@ def compare(
 ) -> tuple[Results, list[str]]:
     """The function's outputs and gradients, and what is wrong with them. Values get a factor of 2, gradients of 3."""
     shared = list(cotangents)
-    runs = [_evaluate(each, inputs, shared, dtype) for each, dtype in ((function, None), (baseline, None), (baseline, torch.float64))]
+    runs = [
+        _evaluate(each, inputs, shared, dtype)
+        for each, dtype in ((function, None), (baseline, None), (baseline, torch.float64))
+    ]
     problems = [
         problem
         for part, (kind, factor) in enumerate((("output", 2), ("gradient", 3)))

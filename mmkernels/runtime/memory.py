@@ -20,5 +20,7 @@ def with_peak_memory(function: Callable[[], Result], device: torch.device | str)
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         result = function()
     assert profile.kineto_results is not None
-    events = sorted((event.start_ns(), event.nbytes()) for event in profile.kineto_results.events() if event.name() == "[memory]")
+    events = sorted(
+        (event.start_ns(), event.nbytes()) for event in profile.kineto_results.events() if event.name() == "[memory]"
+    )
     return result, max(accumulate((size for _, size in events), initial=0))

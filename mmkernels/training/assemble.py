@@ -48,19 +48,29 @@ def _load(source: Any, kinds: Any, auto: Any, part: str, dtype: torch.dtype) -> 
     config = getattr(config, part, config)  # one half of a CLIP
     if config.model_type not in kinds:
         raise ValueError(f"the model type {config.model_type!r} is not supported here; these are: {', '.join(kinds)}")
-    return auto.from_pretrained(source, config=config, dtype=dtype) if isinstance(source, str) else auto.from_config(config, dtype=dtype)
+    return (
+        auto.from_pretrained(source, config=config, dtype=dtype)
+        if isinstance(source, str)
+        else auto.from_config(config, dtype=dtype)
+    )
 
 
 def _tokenizer(source: Any) -> Any:
     return hf.AutoTokenizer.from_pretrained(source) if isinstance(source, str) else byte_tokenizer()
 
 
-def assemble(spec: ModelSpec | str | None = None, *, dtype: torch.dtype = torch.float32, **changes: Any) -> tuple[Any, Any]:
+def assemble(
+    spec: ModelSpec | str | None = None, *, dtype: torch.dtype = torch.float32, **changes: Any
+) -> tuple[Any, Any]:
     """An unpatched model with a new projector, and its processor. `spec` may name an offline model."""
     spec = replace(offline_spec(spec) if isinstance(spec, str) else spec or ModelSpec(), **changes)
-    tower = _load(spec.tower, [kind for kind in TOWERS if TOWERS[kind].layers != "blocks"], hf.AutoModel, "vision_config", dtype)
+    tower = _load(
+        spec.tower, [kind for kind in TOWERS if TOWERS[kind].layers != "blocks"], hf.AutoModel, "vision_config", dtype
+    )
     llm = _load(spec.llm, LANGUAGE_MODELS, hf.AutoModelForCausalLM, "text_config", dtype)
-    encoder = spec.prompt_encoder and _load(spec.prompt_encoder, ["clip_text_model"], hf.AutoModel, "text_config", dtype)
+    encoder = spec.prompt_encoder and _load(
+        spec.prompt_encoder, ["clip_text_model"], hf.AutoModel, "text_config", dtype
+    )
 
     tokenizer = _tokenizer(spec.llm)
     tokenizer.add_tokens([IMAGE], special_tokens=True)

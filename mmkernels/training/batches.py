@@ -19,13 +19,17 @@ class Collator:
     def __init__(self, processor: Any, placeholder_ids: Sequence[int], max_length: int, frames: int = 30) -> None:
         self.processor, self.max_length, self.frames = processor, max_length, frames
         self.placeholder_ids, self.markers = torch.tensor(placeholder_ids), chat_markers(processor)
-        self.control_tokens = [str(token) for token in processor.tokenizer.added_tokens_decoder.values() if token.special]
+        self.control_tokens = [
+            str(token) for token in processor.tokenizer.added_tokens_decoder.values() if token.special
+        ]
 
     def __call__(self, samples: Sequence[Sample]) -> dict[str, Any]:
         inputs = self._encode(samples)
         shape = inputs["input_ids"].shape
         return {
-            name: value[:, : self.max_length] if torch.is_tensor(value) and value.shape == shape and "pixel" not in name else value
+            name: value[:, : self.max_length]
+            if torch.is_tensor(value) and value.shape == shape and "pixel" not in name
+            else value
             for name, value in inputs.items()
         }
 
@@ -38,7 +42,9 @@ class Collator:
         options = {"padding": True, "padding_side": "right", "add_special_tokens": not has_bos, "return_tensors": "pt"}
         inputs = dict(self.processor(text=list(texts), **media, **options))
         ids = inputs["input_ids"]
-        answers = torch.tensor([answer_mask(tokenizer, row, self.markers) for row in ids.tolist()]) & (inputs["attention_mask"] != 0)
+        answers = torch.tensor([answer_mask(tokenizer, row, self.markers) for row in ids.tolist()]) & (
+            inputs["attention_mask"] != 0
+        )
         for sample, row, answer in zip(samples, ids, answers, strict=True):
             self._check_row(sample, row, answer)
         return inputs | {"labels": ids.masked_fill(~answers, IGNORED)}
@@ -60,7 +66,9 @@ class Collator:
         found, wanted = int((answer[1:] & ~answer[:-1]).sum()), len(sample.messages) // 2
         advice = f"max_length {self.max_length}; raise it, or use fewer tiles or a larger merge_window"
         if found != wanted:
-            raise ValueError(f"{sample.where}: {found} answers were found in the chat text, but the record has {wanted}")
+            raise ValueError(
+                f"{sample.where}: {found} answers were found in the chat text, but the record has {wanted}"
+            )
         if torch.isin(ids[self.max_length :], self.placeholder_ids).any():
             raise ValueError(f"{sample.where}: an image's tokens run past {advice}")
         if not answer[: self.max_length].any():

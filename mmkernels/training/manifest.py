@@ -95,7 +95,12 @@ def _sample(where: str, record: Any, root: Path) -> Sample:
             texts[first] = f"<{kind}>\n" * len(media) + texts[first]
         elif count != len(media):
             raise ValueError(f"the text has {count} <{kind}> placeholders, but the record has {len(media)} {kind}s")
-    return Sample(where, [{"role": role, "content": _parts(text)} for role, text in zip(roles, texts, strict=True)], images, videos)
+    return Sample(
+        where,
+        [{"role": role, "content": _parts(text)} for role, text in zip(roles, texts, strict=True)],
+        images,
+        videos,
+    )
 
 
 def _parts(text: str) -> list[dict[str, str]]:

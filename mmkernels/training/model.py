@@ -38,12 +38,15 @@ class ReferenceModel(LlavaForConditionalGeneration):
         self.model.multi_modal_projector = new_projector(config)
         if config.prompt_encoder is not None:
             self.model.prompt_encoder = CLIPTextModel(CLIPTextConfig(**config.prompt_encoder))
+        self.loss_type = "ForCausalLM"  # transformers would guess it from the class name
         self.post_init()
 
 
 def new_projector(config: Any) -> nn.Module:
     tower, width = config.vision_config, config.text_config.hidden_size
-    return make_projector(config.projector, tower.hidden_size, tower.num_attention_heads, width, config.resampler_tokens)
+    return make_projector(
+        config.projector, tower.hidden_size, tower.num_attention_heads, width, config.resampler_tokens
+    )
 
 
 @register_family
@@ -69,7 +72,9 @@ class Reference(Llava):
             self.tokenizers = processor.tokenizer, processor.prompt_tokenizer
 
     def prompt_width(self, base: Any) -> int:
-        return super().prompt_width(base) if self.config.prompt_encoder is None else base.prompt_encoder.config.hidden_size
+        return (
+            super().prompt_width(base) if self.config.prompt_encoder is None else base.prompt_encoder.config.hidden_size
+        )
 
     @torch.no_grad()
     def encode_prompts(self, base: Any, turns: prompts.Turns) -> Tensor:

@@ -78,7 +78,9 @@ class ReferenceProcessor(ProcessorMixin):
         check_frames(len(frames))
         return torch.stack([resize(_pixels(frame), self.tile, self.tile) for frame in frames])
 
-    def __call__(self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+    ) -> Any:
         """`kwargs` go to the tokenizer. Images and videos fill `text`'s placeholders in order."""
         texts = [text] if isinstance(text, str) else list(text)
         media = {IMAGE: _flatten(images), VIDEO: _videos(videos)}
@@ -90,7 +92,9 @@ class ReferenceProcessor(ProcessorMixin):
             first, *pieces = sample.replace(VIDEO, IMAGE + VIDEO).split(IMAGE)
             for piece in pieces:
                 is_video = piece.startswith(VIDEO)
-                views.append(self._frame_views(media[VIDEO].pop(0)) if is_video else self._image_views(media[IMAGE].pop(0)))
+                views.append(
+                    self._frame_views(media[VIDEO].pop(0)) if is_video else self._image_views(media[IMAGE].pop(0))
+                )
                 first += self.replace_image_token(views, len(views) - 1) + piece.removeprefix(VIDEO)
             texts[index] = first
         tensor_type = kwargs.pop("return_tensors", None)

@@ -12,7 +12,9 @@ class Resampler(nn.Module):
         super().__init__()
         self.queries = nn.Embedding(tokens, width)
         options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.layers = nn.ModuleList(nn.TransformerDecoderLayer(width, heads, 4 * width, **options) for _ in range(depth))  # type: ignore[arg-type]
+        self.layers = nn.ModuleList(
+            nn.TransformerDecoderLayer(width, heads, 4 * width, **options) for _ in range(depth)
+        )  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
         queries = self.queries.weight.expand(x.shape[0], -1, -1)

@@ -29,7 +29,9 @@ class Stage:
         if not self.name.replace("-", "_").isidentifier():
             raise ValueError(f"a stage's name is letters, digits, - and _, got {self.name!r}")
         if not (self.learning_rate > 0 and self.epochs > 0 and self.steps != 0 and 0 < self.layer_decay <= 1):
-            raise ValueError(f"stage {self.name!r} needs a positive learning_rate, epochs and steps, and layer_decay in (0, 1]")
+            raise ValueError(
+                f"stage {self.name!r} needs a positive learning_rate, epochs and steps, and layer_decay in (0, 1]"
+            )
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,15 @@ def load_recipe(source: str) -> Recipe:
         _check_keys("the recipe", table, [item.name for item in fields(Recipe)])
         _check_keys("[model]", table.get("model", {}), [item.name for item in fields(ModelSpec)])
         _check_keys("[patch]", table.get("patch", {}), list(inspect.signature(patch).parameters)[2:])
-        stages = [_check_keys("a stage", stage, [item.name for item in fields(Stage)]) for stage in table.get("stages", [])]
+        stages = [
+            _check_keys("a stage", stage, [item.name for item in fields(Stage)]) for stage in table.get("stages", [])
+        ]
         if not stages:
             raise ValueError("it needs at least one [[stages]] table")
         for part in (table, *stages):
-            part.update({key: str(path.parent / part[key]) for key in ("data", "eval_data", "media_root") if key in part})
+            part.update(
+                {key: str(path.parent / part[key]) for key in ("data", "eval_data", "media_root") if key in part}
+            )
         return Recipe(**{**table, "stages": [Stage(**stage) for stage in stages]})
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error

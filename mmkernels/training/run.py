@@ -1,9 +1,9 @@
 """Runs a recipe's stages in an output folder, and picks up where an interrupted run stopped.
 
-    recipe.json          the recipe, which a resumed run must repeat
-    log.jsonl            losses, step times and peak memory
-    1-align/             a stage: checkpoint-N/ while it runs, then model/
-    model/               the last stage's result; its presence means the run is finished
+recipe.json          the recipe, which a resumed run must repeat
+log.jsonl            losses, step times and peak memory
+1-align/             a stage: checkpoint-N/ while it runs, then model/
+model/               the last stage's result; its presence means the run is finished
 """
 
 import json
@@ -36,7 +36,10 @@ def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False) -> Pat
     splits = _read_data(recipe)
     folders = [output / f"{number}-{stage.name}" for number, stage in enumerate(recipe.stages, 1)]
     results = [folder / "model" for folder in folders[:-1]] + [output / "model"]
-    arguments = [_arguments(recipe, stage, folder, bool(splits[stage.data][1])) for stage, folder in zip(recipe.stages, folders, strict=True)]
+    arguments = [
+        _arguments(recipe, stage, folder, bool(splits[stage.data][1]))
+        for stage, folder in zip(recipe.stages, folders, strict=True)
+    ]
     ranks = PartialState()
 
     first = 0 if is_fresh else next(index for index, result in enumerate(results) if not result.exists())
@@ -49,7 +52,9 @@ def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False) -> Pat
     samples = list({sample.where: sample for split in splits.values() for part in split for sample in part}.values())
     own = samples[ranks.process_index :: ranks.num_processes]
     if cut := check_samples(own, collator, arguments[0].dataloader_num_workers):
-        print(f"{cut} of {len(own)} samples are longer than max_length {recipe.max_length} and lose the end of their text")
+        print(
+            f"{cut} of {len(own)} samples are longer than max_length {recipe.max_length} and lose the end of their text"
+        )
 
     ranks.wait_for_everyone()  # nothing was deleted or written before every rank's checks passed
     if is_fresh and ranks.is_main_process:
@@ -62,7 +67,9 @@ def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False) -> Pat
         ranks.print(f"Stage {index + 1} of {len(folders)}, {stage.name}: {', '.join(stage.train)}")
         select_weights(model, stage)
         data = {"train_dataset": training, "eval_dataset": held_out or None, "data_collator": collator}
-        trainer = StageTrainer(stage, output / "log.jsonl", model=model, args=arguments[index], processing_class=processor, **data)
+        trainer = StageTrainer(
+            stage, output / "log.jsonl", model=model, args=arguments[index], processing_class=processor, **data
+        )
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint and index == first else None)
         if held_out:
             trainer.evaluate()
@@ -114,7 +121,9 @@ def _read_data(recipe: Recipe) -> dict[str | None, Split]:
             raise ValueError("there is no training data; set `data` in the recipe or pass --data")
         samples = read_manifest(path, recipe.media_root)
         random.Random(recipe.seed).shuffle(samples)
-        count = 0 if given or not recipe.holdout else min(max(round(recipe.holdout * len(samples)), 1), len(samples) - 1)
+        count = (
+            0 if given or not recipe.holdout else min(max(round(recipe.holdout * len(samples)), 1), len(samples) - 1)
+        )
         splits[key] = samples[count:], given or samples[:count]
     return splits
 
@@ -156,7 +165,12 @@ def _arguments(recipe: Recipe, stage: Stage, folder: Path, evaluates: bool) -> A
         "ddp_find_unused_parameters": True,  # a tower has weights that no stage reaches
         "report_to": "none",
     }
-    fixed = {"remove_unused_columns": False, "prediction_loss_only": True, "label_names": ["labels"], "seed": recipe.seed}
+    fixed = {
+        "remove_unused_columns": False,
+        "prediction_loss_only": True,
+        "label_names": ["labels"],
+        "seed": recipe.seed,
+    }
     schedule = {"learning_rate": stage.learning_rate, "num_train_epochs": stage.epochs, "max_steps": stage.steps}
     try:
         arguments = TrainingArguments(str(folder), **{**defaults, **recipe.trainer, **fixed, **schedule})

@@ -31,7 +31,9 @@ def parts_of(model: Any) -> dict[str, list[nn.Parameter]]:
 
 def check_stage(model: Any, stage: Stage) -> None:
     if missing := [part for part in stage.train if part not in parts_of(model)]:
-        raise ValueError(f"stage {stage.name!r} trains {', '.join(missing)}, which the model lacks; see the recipe's [patch]")
+        raise ValueError(
+            f"stage {stage.name!r} trains {', '.join(missing)}, which the model lacks; see the recipe's [patch]"
+        )
 
 
 def select_weights(model: Any, stage: Stage) -> None:

@@ -8,7 +8,9 @@ from transformers import PreTrainedTokenizerFast
 
 def byte_tokenizer(special: Sequence[str] = (), **named: str) -> PreTrainedTokenizerFast:
     """One token a byte, so any language works. `named` tokens become attributes, such as `image_token`."""
-    tokens = dict.fromkeys(["<pad>", "<s>", "</s>", *special, *named.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    tokens = dict.fromkeys(
+        ["<pad>", "<s>", "</s>", *special, *named.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    )
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

@@ -54,7 +54,10 @@ def test_ask(family, tmp_path, capsys):
     for index, image in enumerate(images):
         image.save(tmp_path / f"{index}.png")
     files = [str(tmp_path / f"{index}.png") for index in range(2)]
-    assert main(["ask", str(tmp_path), "--image", *files, "--prompt", "What?", "--max-new-tokens", "5", "--device", "cpu"]) == 0
+    assert (
+        main(["ask", str(tmp_path), "--image", *files, "--prompt", "What?", "--max-new-tokens", "5", "--device", "cpu"])
+        == 0
+    )
     expected = model.generate(**encode(processor, conversation([*images, "What?"])))[0, -5:]
     assert capsys.readouterr().out == processor.decode(expected).strip() + "\n"
 

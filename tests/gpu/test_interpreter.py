@@ -7,7 +7,8 @@ from tests.support.subsuite import run_tests
 
 @pytest.mark.parametrize(
     "path",
-    [f"tests/ops/test_{name}.py" for name in ("merge", "routed", "inject", "attention", "tower_ops")] + ["tests/runtime/test_safety.py"],
+    [f"tests/ops/test_{name}.py" for name in ("merge", "routed", "inject", "attention", "tower_ops")]
+    + ["tests/runtime/test_safety.py"],
 )
 def test_gpu_kernels_without_a_gpu(path):
     result = run_tests(path, "-k", "simulated", TRITON_INTERPRET="1")

@@ -30,16 +30,27 @@ def attention(length, head_dim, dtype=torch.bfloat16, batch=1, heads=16, **optio
 
 def qkv(tokens, width, heads, kv_heads, head_dim, dtype=torch.bfloat16):
     def call(x, *p):
-        plan, rope = mmkernels.route(meta(1, tokens, dtype=torch.bool)), [meta(1, tokens, head_dim, dtype=dtype).detach()] * 2
-        return mmkernels.routed_qkv(x, plan, p[:3], p[3:6], head_dim=head_dim, text_biases=p[6:9], visual_biases=p[9:], rope=rope)
+        plan, rope = (
+            mmkernels.route(meta(1, tokens, dtype=torch.bool)),
+            [meta(1, tokens, head_dim, dtype=dtype).detach()] * 2,
+        )
+        return mmkernels.routed_qkv(
+            x, plan, p[:3], p[3:6], head_dim=head_dim, text_biases=p[6:9], visual_biases=p[9:], rope=rope
+        )
 
     rows = [count * head_dim for count in (heads, kv_heads, kv_heads)] * 2
-    return call, [meta(1, tokens, width, dtype=dtype), *[meta(n, width, dtype=dtype) for n in rows], *[meta(n, dtype=dtype) for n in rows]]
+    return call, [
+        meta(1, tokens, width, dtype=dtype),
+        *[meta(n, width, dtype=dtype) for n in rows],
+        *[meta(n, dtype=dtype) for n in rows],
+    ]
 
 
 def inject(views):
     def call(patches, prefix, position, weight):
-        return mmkernels.inject_prefix(patches, prefix, position, view_index=meta(views, dtype=torch.int64), norm_weight=weight)
+        return mmkernels.inject_prefix(
+            patches, prefix, position, view_index=meta(views, dtype=torch.int64), norm_weight=weight
+        )
 
     return call, [meta(views, 576, 1024), meta(2, 1024), meta(577, 1024), meta(1024)]
 
@@ -56,15 +67,30 @@ MATRIX = {
     "Llama-8B": partial(qkv, 8192, 4096, 32, 8, 128),
     "Qwen2-7B, short": partial(qkv, 300, 3584, 28, 4, 128),
     "SmolLM2": partial(qkv, 1100, 576, 9, 3, 64),
-    "ViT-L projections": lambda: (lambda x, *p: dense_qkv(x, p[:3], p[3:]), [meta(13, 577, 1024), *[meta(1024, 1024)] * 3, *[meta(1024)] * 3]),
+    "ViT-L projections": lambda: (
+        lambda x, *p: dense_qkv(x, p[:3], p[3:]),
+        [meta(13, 577, 1024), *[meta(1024, 1024)] * 3, *[meta(1024)] * 3],
+    ),
 }
 MEMORY_BOUND = {
     "merge": lambda: (partial(mmkernels.window_merge, grid=(24, 24), window=2, prefix=1), [meta(13, 577, 1024)]),
-    "merge, packed": lambda: (partial(mmkernels.window_merge_packed, grids=[(6, 4), (2, 8)], window=2), [meta(40, 1280)]),
+    "merge, packed": lambda: (
+        partial(mmkernels.window_merge_packed, grids=[(6, 4), (2, 8)], window=2),
+        [meta(40, 1280)],
+    ),
     "inject": partial(inject, 13),
-    "add_layer_norm": lambda: (mmkernels.add_layer_norm, [meta(13, 577, 1024), meta(13, 577, 1024), meta(1024), meta(1024)]),
-    "bias_activation": lambda: (partial(mmkernels.bias_activation, kind="gelu_tanh"), [meta(13, 729, 4304), meta(4304)]),
-    "apply_rope": lambda: (lambda x: mmkernels.apply_rope(x, *[meta(1, 900, 128).detach()] * 2), [meta(1, 32, 900, 128)]),
+    "add_layer_norm": lambda: (
+        mmkernels.add_layer_norm,
+        [meta(13, 577, 1024), meta(13, 577, 1024), meta(1024), meta(1024)],
+    ),
+    "bias_activation": lambda: (
+        partial(mmkernels.bias_activation, kind="gelu_tanh"),
+        [meta(13, 729, 4304), meta(4304)],
+    ),
+    "apply_rope": lambda: (
+        lambda x: mmkernels.apply_rope(x, *[meta(1, 900, 128).detach()] * 2),
+        [meta(1, 32, 900, 128)],
+    ),
 }
 MATRIX_KERNELS = ("attention_", "routed_")
 TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA", 100: "UTCHMMA|HMMA"}

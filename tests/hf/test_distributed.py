@@ -87,7 +87,11 @@ def test_ranks_with_different_modalities(kind):
 
 def test_tensor_parallel_plan(tmp_path):
     options = {**models.ALL_METHODS, "expert_output": True}
-    for name, parts in (("full", trained(**options)), ("low_rank", trained(**options, expert_rank=4)), ("stock", build("llava"))):
+    for name, parts in (
+        ("full", trained(**options)),
+        ("low_rank", trained(**options, expert_rank=4)),
+        ("stock", build("llava")),
+    ):
         for part in parts:
             part.save_pretrained(tmp_path / name)
     assert launch("-m", "tests.hf.test_distributed", tmp_path).count("matched") == 2

@@ -55,7 +55,9 @@ def test_beams(family):
     chats = [conversation([picture(), "A?"]), conversation([picture(seed=1), "And this?"])]
     options = {"num_beams": 3, "length_penalty": 0.0, "output_scores": True, **DETAILS}
     if family == "internvl" and not hasattr(model, "_expand_multimodal_outputs"):
-        chats = [conversation([picture(24, 24, seed), text]) for seed, text in enumerate(["A?", "And this?"])]  # stock mixes up tiles
+        chats = [
+            conversation([picture(24, 24, seed), text]) for seed, text in enumerate(["A?", "And this?"])
+        ]  # stock mixes up tiles
     output = model.generate(**encode(processor, *chats, side="left"), **options)
     for row, chat in enumerate(chats):
         solo, new = encode(processor, chat), output.sequences[row, -5:]
@@ -79,7 +81,9 @@ def test_second_turn_on_a_reused_cache(new_image):
     cache = cache_of(model(**encode(processor, conversation(first, "Yes")), use_cache=True))
     whole = encode(processor, conversation(first, "Yes", [picture(seed=1)] * new_image + ["Right?"]))
     inputs = {**whole, "pixel_values": whole["pixel_values"][1:]}
-    output = model.generate(**{key: value for key, value in inputs.items() if len(value)}, past_key_values=copy.deepcopy(cache), **DETAILS)
+    output = model.generate(
+        **{key: value for key, value in inputs.items() if len(value)}, past_key_values=copy.deepcopy(cache), **DETAILS
+    )
     assert_same(torch.cat(output.logits), teacher_forced(model, whole, output.sequences))
 
 
@@ -89,7 +93,10 @@ def test_hand_written_loop_with_a_reordered_and_cropped_cache(family):
     model, processor = trained(family)
     chats = [conversation([picture(), "A?"]), conversation([picture(), picture(seed=1), "B?"])]
     inputs, token = encode(processor, *chats, side="left"), torch.full((2, 1), 77)
-    cache, mask = cache_of(model(**inputs, use_cache=True)), torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+    cache, mask = (
+        cache_of(model(**inputs, use_cache=True)),
+        torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1),
+    )
     model(input_ids=token + 1, attention_mask=mask, past_key_values=cache)
     cache.crop(-1)
     cache.reorder_cache(torch.tensor([1, 0]))

@@ -46,7 +46,9 @@ def test_save_and_load(family, tmp_path):
             loader.from_pretrained(tmp_path, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("options", [{"merge_window": (1, 2)}, {"frame_positions": True}, {"visual_experts": True, "expert_rank": 2}])
+@pytest.mark.parametrize(
+    "options", [{"merge_window": (1, 2)}, {"frame_positions": True}, {"visual_experts": True, "expert_rank": 2}]
+)
 def test_each_option_alone_is_guarded_and_restored(options, tmp_path):
     model, processor = trained(**options)
     model.save_pretrained(tmp_path, max_shard_size="50KB")
@@ -66,7 +68,10 @@ def test_with_the_defaults_a_checkpoint_is_stock(tmp_path):
 
 @pytest.mark.parametrize(
     ("edit", "message"),
-    [({"format": 2}, "upgrade mmkernels"), ({"options": {"merge_window": [1, 1], "prompt_cls": True}}, "don't match its options")],
+    [
+        ({"format": 2}, "upgrade mmkernels"),
+        ({"options": {"merge_window": [1, 1], "prompt_cls": True}}, "don't match its options"),
+    ],
 )
 def test_a_checkpoint_that_cannot_be_loaded_whole_is_refused(edit, message, tmp_path):
     trained(visual_experts=True)[0].save_pretrained(tmp_path)
@@ -89,8 +94,16 @@ def test_the_window_is_saved_as_it_is_now(tmp_path):
 def test_offloading(patch_first, tmp_path):
     model, processor = trained() if patch_first else build("llava")
     model.save_pretrained(tmp_path)
-    device_map = {"model.vision_tower": "disk", "model.language_model": "disk", "model.multi_modal_projector": "cpu", "lm_head": "cpu"}
-    options = {"device_map": device_map | ({"model.prompt_adapter": "disk"} if patch_first else {}), "offload_folder": tmp_path / "off"}
+    device_map = {
+        "model.vision_tower": "disk",
+        "model.language_model": "disk",
+        "model.multi_modal_projector": "cpu",
+        "lm_head": "cpu",
+    }
+    options = {
+        "device_map": device_map | ({"model.prompt_adapter": "disk"} if patch_first else {}),
+        "offload_folder": tmp_path / "off",
+    }
     if patch_first:
         loaded, _ = mmkernels.from_pretrained(tmp_path, **options)
     else:
@@ -140,7 +153,9 @@ def test_patch_twice_then_unpatch(family):
     assert torch.equal(logits(model, processor), expected)
 
 
-@pytest.mark.parametrize("options", [{"visual_experts": True}, {"visual_experts": True, "expert_rank": 2}, {"prompt_cls": True}])
+@pytest.mark.parametrize(
+    "options", [{"visual_experts": True}, {"visual_experts": True, "expert_rank": 2}, {"prompt_cls": True}]
+)
 def test_trained_weights_are_not_dropped_unasked(options):
     model, processor = trained(**options)
     expected = logits(model, processor)

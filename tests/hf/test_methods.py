@@ -65,7 +65,9 @@ def test_experts(family, rank):
 )
 def test_merger_pools_before_the_projector(family, projector, side, window):
     stock, _, model, processor = patched_pair(family, merge_window=window)
-    stock.model.get_submodule(projector).register_forward_pre_hook(lambda _, args: oracles.merge(args[0], (side, side), window))
+    stock.model.get_submodule(projector).register_forward_pre_hook(
+        lambda _, args: oracles.merge(args[0], (side, side), window)
+    )
     inputs = models.sample_batch(processor)
     assert_same(model(**inputs).logits, stock(**inputs).logits)
 
@@ -124,7 +126,9 @@ def test_placeholders_follow_a_changing_window(family):
             stock = build(family)[1]
             if hasattr(stock, "_get_num_multimodal_tokens"):  # some count the tokens around the image too
                 promised = [each._get_num_multimodal_tokens([size]).num_image_tokens[0] for each in (processor, stock)]
-                lengths = [each["input_ids"].shape[1] for each in (inputs, encode(stock, conversation([picture(*size), "a"])))]
+                lengths = [
+                    each["input_ids"].shape[1] for each in (inputs, encode(stock, conversation([picture(*size), "a"])))
+                ]
                 assert promised[0] - promised[1] == lengths[0] - lengths[1]
 
 
@@ -168,7 +172,10 @@ def test_frame_positions_keep_attention_causal(family, medium, frames, image_fir
     stock, _, model, processor = patched_pair(family, frame_positions=True)
     inputs = encode(processor, conversation([*medium, "What?"]))
     if image_first:
-        inputs = {key: value[:, 2:] if key.endswith(("_ids", "attention_mask")) and value.dim() == 2 else value for key, value in inputs.items()}
+        inputs = {
+            key: value[:, 2:] if key.endswith(("_ids", "attention_mask")) and value.dim() == 2 else value
+            for key, value in inputs.items()
+        }
     frame_ids = torch.full_like(inputs["input_ids"], -1)
     frame_ids[is_visual(model, inputs["input_ids"])] = torch.arange(len(frames)).repeat_interleave(torch.tensor(frames))
     expected = stock(**inputs, position_ids=mmkernels.frame_position_ids(frame_ids)).logits
@@ -194,7 +201,10 @@ def test_ragged_batch_equals_solo_runs(family, side):
 
 def test_packed_sequences_equal_solo_runs():
     *_, model, processor = patched_pair("llava", **models.ALL_METHODS)
-    solos = [encode(processor, conversation([picture(seed=i), question], "Yes")) for i, question in enumerate(["A?", "Why not?"])]
+    solos = [
+        encode(processor, conversation([picture(seed=i), question], "Yes"))
+        for i, question in enumerate(["A?", "Why not?"])
+    ]
     packed = {key: torch.cat([solo[key] for solo in solos], 1) for key in ("input_ids", "prompt_mask")}
     packed["pixel_values"] = torch.cat([solo["pixel_values"] for solo in solos])
     packed["position_ids"] = torch.cat([torch.arange(solo["input_ids"].shape[1]) for solo in solos])[None]
@@ -223,7 +233,11 @@ def test_the_answer_never_changes_the_features(marked_by):
     asked = visual_features(model, lambda: model(**encode(processor, conversation([picture(), "Left?"]))))
     for turns in (["Yes"], ["No, not at all"], ["No", "Right?", "Yes"]):
         inputs = encode(processor, conversation([picture(), "Left?"], *turns))
-        labels = inputs["input_ids"] if marked_by == "prompt_mask" else inputs["input_ids"].masked_fill(inputs.pop("prompt_mask"), -100)
+        labels = (
+            inputs["input_ids"]
+            if marked_by == "prompt_mask"
+            else inputs["input_ids"].masked_fill(inputs.pop("prompt_mask"), -100)
+        )
         assert_same(visual_features(model.train(), lambda: model(**inputs, labels=labels)), asked)  # noqa: B023
 
 

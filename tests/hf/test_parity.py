@@ -48,7 +48,11 @@ def test_families(family, options, device):
     with mmkernels.trace() as ran:
         logits, grads = run(model, inputs)
     ops = {op for op, where in ran if where != "reference"}
-    assert ops >= {"prefix_attention", "prefix_attention_backward", *(["routed_qkv", "routed_linear"] if options else [])}
+    assert ops >= {
+        "prefix_attention",
+        "prefix_attention_backward",
+        *(["routed_qkv", "routed_linear"] if options else []),
+    }
     assert_same(logits, expected)
     assert_same_gradients(fold_new_gradients(grads), expected_grads)
 
@@ -68,7 +72,9 @@ def test_fresh_prompt_cls_changes_nothing(tower):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"])
 def test_bare_language_models(kind, implementation):
-    model = models.randomize(hf.AutoModelForCausalLM.from_config(models.text_config(kind), attn_implementation=implementation))
+    model = models.randomize(
+        hf.AutoModelForCausalLM.from_config(models.text_config(kind), attn_implementation=implementation)
+    )
     inputs = {"inputs_embeds": torch.randn(2, 9, 32), "attention_mask": torch.ones(2, 9)}
     expected, expected_grads = run(model, inputs)
     mmkernels.patch(model, visual_experts=True)

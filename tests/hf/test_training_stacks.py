@@ -14,7 +14,16 @@ from mmkernels.hf import loss
 from tests.hf.test_lifecycle import logits, trained
 from tests.hf.test_parity import assert_same_gradients, run
 from tests.support import models
-from tests.support.models import FAMILIES, assert_differs, assert_same, build, conversation, encode, picture, sample_batch
+from tests.support.models import (
+    FAMILIES,
+    assert_differs,
+    assert_same,
+    build,
+    conversation,
+    encode,
+    picture,
+    sample_batch,
+)
 
 
 def labelled(processor, question="What?", size=(40, 28)):
@@ -57,7 +66,9 @@ def test_bf16_autocast(family, device):
                 output = model(**inputs)
             output.loss.backward()
         assert output.logits.dtype == torch.bfloat16
-        errors[name] = torch.stack([(p.grad - exact[key]).norm() for key, p in model.named_parameters() if key in exact]).norm()
+        errors[name] = torch.stack(
+            [(p.grad - exact[key]).norm() for key, p in model.named_parameters() if key in exact]
+        ).norm()
     assert errors["fused"] <= 3 * errors["reference"]
 
 
@@ -114,7 +125,9 @@ def test_lora_saves_the_new_modules(rank, tmp_path):
     expected = logits(model, processor)
     loaded = peft.PeftModel.from_pretrained(fresh()[0], tmp_path / "adapter")
     assert_same(logits(loaded, processor), expected)
-    assert torch.equal(loaded.generate(**sample_batch(processor, "left")), model.generate(**sample_batch(processor, "left")))
+    assert torch.equal(
+        loaded.generate(**sample_batch(processor, "left")), model.generate(**sample_batch(processor, "left"))
+    )
     loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert_same(logits(mmkernels.from_pretrained(tmp_path / "merged")[0], processor), expected)
 
@@ -169,7 +182,9 @@ def test_trainer(tmp_path):
     model, processor = trained()
     inputs = labelled(processor)
     start = model(**inputs).loss
-    arguments = hf.TrainingArguments(tmp_path, max_steps=8, learning_rate=3e-3, bf16=True, use_cpu=True, remove_unused_columns=False)
+    arguments = hf.TrainingArguments(
+        tmp_path, max_steps=8, learning_rate=3e-3, bf16=True, use_cpu=True, remove_unused_columns=False
+    )
     trainer = hf.Trainer(model, arguments, lambda _: labelled(processor), list(range(8)), processing_class=processor)
     trainer.train()
     trainer.save_model(tmp_path / "final")
@@ -186,7 +201,9 @@ def test_compile_adds_no_graph_breaks(family):
         expected = model(**inputs).logits
         torch.compiler.reset()
         counters.clear()
-        assert_same(torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(**inputs).logits, expected)
+        assert_same(
+            torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(**inputs).logits, expected
+        )
         return graphs, set(counters["graph_break"])
 
     (stock_graphs, stock_breaks), (graphs, breaks) = compile_and_run(*build(family)), compile_and_run(*trained(family))
@@ -195,7 +212,9 @@ def test_compile_adds_no_graph_breaks(family):
     assert len(compile_and_run(*trained(family, merge_window=1))[0]) <= len(stock_graphs)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 can't compile the stock model's masked_scatter backward")
+@pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="torch 2.11 can't compile the stock model's masked_scatter backward"
+)
 def test_inductor_training_step(device):
     model, processor = trained()
     model, inputs = model.to(device).train(), labelled(processor).to(device)

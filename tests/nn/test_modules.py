@@ -52,7 +52,9 @@ def test_routed_qkv(packed, hooked):
     else:
         names = [[f"{letter}_{kind}" for letter in "qkv"] for kind in ("proj", "expert")]
         for key, parts in (("weight", weights), ("bias", biases)):
-            routed.load_state_dict({f"{names[i][j]}.{key}": parts[i][j] for i in range(2) for j in range(3)}, strict=False)
+            routed.load_state_dict(
+                {f"{names[i][j]}.{key}": parts[i][j] for i in range(2) for j in range(3)}, strict=False
+            )
     calls = []
     if hooked:
         next(routed.children()).register_forward_hook(lambda *_: calls.append(1))
@@ -64,7 +66,11 @@ def test_routed_qkv(packed, hooked):
 
 
 def test_routed_qkv_from_linears_with_norms():
-    x, layers, norms = torch.randn(2, 9, 16), [nn.Linear(16, 16, bias=False) for _ in range(3)], (nn.RMSNorm(8), nn.RMSNorm(8))
+    x, layers, norms = (
+        torch.randn(2, 9, 16),
+        [nn.Linear(16, 16, bias=False) for _ in range(3)],
+        (nn.RMSNorm(8), nn.RMSNorm(8)),
+    )
     routed, weights = RoutedQKV.from_linears(*layers, head_dim=8, qk_norm=norms), [layer.weight for layer in layers]
     assert shares_parameters(routed, *layers, *norms)
     expected = oracles.routed_qkv(x, MASK, weights, weights, 8, cos_sin=ROPE, norms=norms)
@@ -73,7 +79,9 @@ def test_routed_qkv_from_linears_with_norms():
 
 @pytest.mark.parametrize("qk_norm", [False, True])
 def test_prefix_attention_replaces_timm_attention(qk_norm):
-    model = timm.models.VisionTransformer(img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=2, qk_norm=qk_norm)
+    model = timm.models.VisionTransformer(
+        img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=2, qk_norm=qk_norm
+    )
     stock, pixels = copy.deepcopy(randomize(model)), torch.randn(2, 3, 32, 32)
     for block in model.blocks:
         block.attn = PrefixAttention.from_timm(block.attn)

@@ -122,7 +122,9 @@ def test_fp32_angles_keep_their_precision_in_bf16(back_end):
     x, text, visual, *_ = qkv_inputs(back_end, (1, 3), 64, (1, 1), 64, torch.bfloat16)
     identity = [torch.eye(64).to(x)] * 3
     rope = oracles.angles(torch.tensor([[256, 257, 8191]], device=back_end.device), 64)
-    q, _, _ = mmkernels.routed_qkv(x, mmkernels.route(make_mask(back_end, 1, 3)), identity, identity, head_dim=64, rope=rope)
+    q, _, _ = mmkernels.routed_qkv(
+        x, mmkernels.route(make_mask(back_end, 1, 3)), identity, identity, head_dim=64, rope=rope
+    )
     torch.testing.assert_close(q.double(), oracles.rope(x[:, None].double(), *rope), rtol=2**-8, atol=1e-6)
 
 
@@ -149,7 +151,9 @@ def test_learned_angles_get_their_gradient(back_end):
     x, text, visual, *_ = qkv_inputs(back_end, (2, 9), 32, (2, 1), 16, torch.float32)
     check_op(
         back_end,
-        lambda x, text, visual, rope: mmkernels.routed_qkv(x, mmkernels.route(mask), text, visual, head_dim=16, rope=rope),
+        lambda x, text, visual, rope: mmkernels.routed_qkv(
+            x, mmkernels.route(mask), text, visual, head_dim=16, rope=rope
+        ),
         lambda x, text, visual, rope: oracles.routed_qkv(x, mask, text, visual, 16, cos_sin=rope),
         (x, text, visual, (back_end.randn(1, 9, 16), back_end.randn(1, 9, 16))),
         ("routed_qkv",),
@@ -160,7 +164,9 @@ def test_learned_angles_get_their_gradient(back_end):
 def test_apply_rope(back_end, dtype, layout):
     x = relayout(back_end.randn(2, 3, 7, 20, dtype=dtype), layout)
     rope = [relayout(back_end.randn(2, 7, 20), layout) for _ in range(2)]
-    check_op(back_end, lambda x: mmkernels.apply_rope(x, *rope), lambda x: oracles.rope(x, *rope), (x,), ("apply_rope",))
+    check_op(
+        back_end, lambda x: mmkernels.apply_rope(x, *rope), lambda x: oracles.rope(x, *rope), (x,), ("apply_rope",)
+    )
 
 
 def test_frozen_weights_cost_nothing(back_end):
@@ -190,7 +196,11 @@ def test_empty(back_end, shape):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda a: {"plan": mmkernels.route(a["x"].new_ones(3, 2, dtype=torch.bool))}, ValueError, r"\[3, 2\].*\[2, 3\]"),
+        (
+            lambda a: {"plan": mmkernels.route(a["x"].new_ones(3, 2, dtype=torch.bool))},
+            ValueError,
+            r"\[3, 2\].*\[2, 3\]",
+        ),
         (lambda a: {"plan": a["x"][..., 0] > 0}, TypeError, "mmkernels.route"),
         (lambda a: {"x": a["x"][..., :8]}, ValueError, r"q text weight must have shape \[N, 8\]"),
         (lambda a: {"x": a["x"].half()}, TypeError, "dtype torch.float16, got torch.float32"),

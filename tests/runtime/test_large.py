@@ -10,7 +10,10 @@ from tests.support import oracles
 @pytest.mark.parametrize("shape", [(4096, 16, 17, 8), (65536, 1, 3, 8)])
 def test_attention_with_many_heads(shape, device):
     q, k, v = (torch.randn(shape, device=device, requires_grad=True) for _ in range(3))
-    results = [(out, *torch.autograd.grad(out.sum(), (q, k, v))) for out in (mmkernels.prefix_attention(q, k, v), oracles.attention(q, k, v))]
+    results = [
+        (out, *torch.autograd.grad(out.sum(), (q, k, v)))
+        for out in (mmkernels.prefix_attention(q, k, v), oracles.attention(q, k, v))
+    ]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
@@ -30,7 +33,11 @@ def test_routing_past_2_to_the_31_elements(device):
     def randn(*shape):
         return torch.randn(shape, device=device).bfloat16()
 
-    x, mask, weights = randn(1, 175_000, 16), torch.rand(1, 175_000, device=device) < 0.5, (randn(12_288, 16), randn(12_288, 16))
+    x, mask, weights = (
+        randn(1, 175_000, 16),
+        torch.rand(1, 175_000, device=device) < 0.5,
+        (randn(12_288, 16), randn(12_288, 16)),
+    )
     results = []
     for rows in (slice(None), slice(-64, None)):
         source = x[:, rows].clone().requires_grad_()

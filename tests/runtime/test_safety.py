@@ -57,7 +57,9 @@ def test_damaged_arguments_raise_or_run(back_end, name):
     assert outcomes == {"raised", "ran"}
 
 
-@pytest.mark.parametrize(("order", "count"), [([0, 1, 9], 1), ([0, -1, 2], 1), ([1, 1, 2], 1), ([0, 1, 2], 4), ([0, 1, 2], -1)])
+@pytest.mark.parametrize(
+    ("order", "count"), [([0, 1, 9], 1), ([0, -1, 2], 1), ([1, 1, 2], 1), ([0, 1, 2], 4), ([0, 1, 2], -1)]
+)
 def test_a_forged_plan_is_refused(order, count):
     plan = mmkernels.RoutingPlan(torch.tensor([order], dtype=torch.int32), torch.tensor([count], dtype=torch.int32))
     with pytest.raises(ValueError, match="each token exactly once"):

@@ -14,7 +14,9 @@ def _qkv(x, mask, cos, sin, *weights):
 
 
 def _inject(patches, prefix, position, index, registers, weight, bias):
-    return mm.inject_prefix(patches, prefix, position, view_index=index, registers=registers, norm_weight=weight, norm_bias=bias)
+    return mm.inject_prefix(
+        patches, prefix, position, view_index=index, registers=registers, norm_weight=weight, norm_bias=bias
+    )
 
 
 def _heads(n):
@@ -31,7 +33,13 @@ CALLS = {
     ),
     "routed_qkv": (
         _qkv,
-        lambda n: [(2, n, 24), torch.rand(2, n) < 0.6, *torch.randn(2, 1, n, 16), *[(48, 24), (16, 24), (16, 24)] * 2, (48,)],
+        lambda n: [
+            (2, n, 24),
+            torch.rand(2, n) < 0.6,
+            *torch.randn(2, 1, n, 16),
+            *[(48, 24), (16, 24), (16, 24)] * 2,
+            (48,),
+        ],
     ),
     "rope": (mm.apply_rope, lambda n: [(2, 3, n, 16), *torch.randn(2, 2, n, 16)]),
     "inject": (_inject, lambda n: [(3, n, 24), (2, 24), (n + 1, 24), torch.tensor([1, 0, 1]), (4, 24), (24,), (24,)]),

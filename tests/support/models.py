@@ -48,7 +48,9 @@ def _llava(tower="clip", language_model="llama"):
         vision_feature_select_strategy=strategy,
     )
     images = hf.CLIPImageProcessor(size={"shortest_edge": 24}, crop_size={"height": 24, "width": 24})
-    return config, hf.LlavaProcessor(images, tokenizer, 4, strategy, template("<image>"), num_additional_image_tokens=leading)
+    return config, hf.LlavaProcessor(
+        images, tokenizer, 4, strategy, template("<image>"), num_additional_image_tokens=leading
+    )
 
 
 PINPOINTS = [[24, 48], [48, 24], [48, 48], [72, 72]]
@@ -65,7 +67,9 @@ def _llava_next():
     images = hf.LlavaNextImageProcessor(
         size={"shortest_edge": 24}, crop_size={"height": 24, "width": 24}, image_grid_pinpoints=PINPOINTS
     )
-    return config, hf.LlavaNextProcessor(images, tokenizer, 4, "default", template("<image>"), num_additional_image_tokens=1)
+    return config, hf.LlavaNextProcessor(
+        images, tokenizer, 4, "default", template("<image>"), num_additional_image_tokens=1
+    )
 
 
 def _llava_onevision():
@@ -89,7 +93,9 @@ def _internvl():
     names = {"start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>"}
     tokenizer, size = byte_tokenizer(context_image_token="<image>", **names), {"height": 24, "width": 24}
     config = hf.InternVLConfig(
-        vision_config=TOWERS["internvit"](), text_config=text_config("qwen3"), image_token_id=tokenizer.context_image_token_id
+        vision_config=TOWERS["internvit"](),
+        text_config=text_config("qwen3"),
+        image_token_id=tokenizer.context_image_token_id,
     )
     images, videos = hf.GotOcr2ImageProcessor(size=size, max_patches=2), hf.InternVLVideoProcessor(size=size)
     return config, hf.InternVLProcessor(images, tokenizer, videos, 9, template("<image>"))
@@ -105,11 +111,15 @@ def _gemma3():
         boi_token_index=tokenizer.boi_token_id,
         eoi_token_index=tokenizer.eoi_token_id,
     )
-    return config, hf.Gemma3Processor(hf.Gemma3ImageProcessor(size={"height": 24, "width": 24}), tokenizer, template("<boi>"), 9)
+    return config, hf.Gemma3Processor(
+        hf.Gemma3ImageProcessor(size={"height": 24, "width": 24}), tokenizer, template("<boi>"), 9
+    )
 
 
 def _idefics3(name="Idefics3"):
-    tokenizer = byte_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"])
+    tokenizer = byte_tokenizer(
+        ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"]
+    )
     config = getattr(hf, f"{name}Config")(
         vision_config=TOWER | PIXELS,
         text_config=text_config("llama"),
@@ -123,11 +133,23 @@ def _idefics3(name="Idefics3"):
 
 
 def _qwen(version):
-    names = {"image_token": "<image>", "video_token": "<video>", "vision_start_token": "<v>", "vision_end_token": "</v>"}
+    names = {
+        "image_token": "<image>",
+        "video_token": "<video>",
+        "vision_start_token": "<v>",
+        "vision_end_token": "</v>",
+    }
     tokenizer = byte_tokenizer(**names)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()}
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
-    tower = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4, "out_hidden_size": 64}
+    tower = {
+        "depth": 3,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_heads": 2,
+        "patch_size": 4,
+        "out_hidden_size": 64,
+    }
     sizes = {"size": {"shortest_edge": 256, "longest_edge": 4096}, "patch_size": 4}
     if version == "2_5_":
         tower, videos = tower | {"window_size": 16, "fullatt_block_indexes": [1]}, hf.Qwen2VLVideoProcessor(**sizes)
@@ -207,17 +229,24 @@ def conversation(*turns):
         return {"type": kind, kind: item}
 
     return [
-        {"role": ("user", "assistant")[i % 2], "content": [part(item) for item in (turn if isinstance(turn, list) else [turn])]}
+        {
+            "role": ("user", "assistant")[i % 2],
+            "content": [part(item) for item in (turn if isinstance(turn, list) else [turn])],
+        }
         for i, turn in enumerate(turns)
     ]
 
 
 def encode(processor, *conversations, side="right"):
     """Model inputs. A conversation that ends with the user gets the generation prompt."""
-    texts = [processor.apply_chat_template(chat, add_generation_prompt=chat[-1]["role"] == "user") for chat in conversations]
+    texts = [
+        processor.apply_chat_template(chat, add_generation_prompt=chat[-1]["role"] == "user") for chat in conversations
+    ]
     media = {}
     for kind in ("image", "video"):
-        found = [[part[kind] for turn in chat for part in turn["content"] if part["type"] == kind] for chat in conversations]
+        found = [
+            [part[kind] for turn in chat for part in turn["content"] if part["type"] == kind] for chat in conversations
+        ]
         if any(found):
             media[f"{kind}s"] = found if kind == "image" else [video for row in found for video in row]
     return processor(text=texts, **media, padding=True, padding_side=side, return_tensors="pt")
@@ -225,7 +254,9 @@ def encode(processor, *conversations, side="right"):
 
 def sample_batch(processor, side="right"):
     """Two images, no answers, different lengths."""
-    return encode(processor, conversation([picture(), "What?"]), conversation([picture(70, 66, 1), "Where is it?"]), side=side)
+    return encode(
+        processor, conversation([picture(), "What?"]), conversation([picture(70, 66, 1), "Where is it?"]), side=side
+    )
 
 
 def assert_same(actual, expected):

@@ -18,6 +18,14 @@ def build_kernels(folder, name, flags, sources=ROOT / "csrc", compiler="c++"):
     folder.mkdir(exist_ok=True)
     whole = folder / f"{name}.cpp"
     whole.write_text("".join(f'#include "{path}"\n' for path in sorted((sources / "cpu").glob("*.cpp"))))
-    common = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast", "-w"]
+    common = [
+        "-std=c++17",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-fno-strict-aliasing",
+        "-ffp-contract=fast",
+        "-w",
+    ]
     subprocess.run([compiler, *common, *flags, whole, "-o", folder / f"libkernels_{name}.so"], check=True)
     return str(folder)

@@ -10,7 +10,10 @@ from tests.support.models import FAMILIES, build, picture
 
 
 def record(*texts, **media):
-    return {**media, "conversations": [{"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate(texts)]}
+    return {
+        **media,
+        "conversations": [{"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate(texts)],
+    }
 
 
 RECORDS = [
@@ -24,7 +27,9 @@ RECORDS = [
 def write_data(folder, records=RECORDS, name="data.jsonl"):
     picture().save(folder / "a.png")
     picture(20, 50, 1).save(folder / "b.png")
-    (folder / name).write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records), encoding="utf-8")
+    (folder / name).write_text(
+        "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records), encoding="utf-8"
+    )
     return folder / name
 
 
@@ -51,7 +56,9 @@ def answers(processor, batch):
 def test_files_as_users_save_them(rewrite, tmp_path):
     clean = write_data(tmp_path)
     (tmp_path / "other.json").write_bytes(rewrite(clean.read_text("utf-8")).encode())
-    assert [sample[1:] for sample in read_manifest(tmp_path / "other.json")] == [sample[1:] for sample in read_manifest(clean)]
+    assert [sample[1:] for sample in read_manifest(tmp_path / "other.json")] == [
+        sample[1:] for sample in read_manifest(clean)
+    ]
 
 
 def test_only_answers_have_labels(tmp_path):
@@ -59,7 +66,13 @@ def test_only_answers_have_labels(tmp_path):
     samples = read_manifest(write_data(tmp_path, [*RECORDS, record("<video>And?", "Light.", video="clip.mp4")]))
     collate = collator()
     batch = collate(samples)
-    assert answers(collate.processor, batch) == ["A cat.</s>Grey.</s>", "一只猫。</s>", "Four.</s>", "Nothing.</s>", "Light.</s>"]
+    assert answers(collate.processor, batch) == [
+        "A cat.</s>Grey.</s>",
+        "一只猫。</s>",
+        "Four.</s>",
+        "Nothing.</s>",
+        "Light.</s>",
+    ]
     assert (batch["input_ids"] == collate.placeholder_ids).sum(1).tolist() == [16 * views for views in (3, 6, 0, 3, 4)]
 
 
@@ -109,7 +122,9 @@ def test_a_bad_file_is_named(content, message, tmp_path):
 
 
 def test_truncation(tmp_path):
-    samples = read_manifest(write_data(tmp_path))[:1]  # 2 tokens, 48 of the image, 15 more of the prompt, then the answer
+    samples = read_manifest(write_data(tmp_path))[
+        :1
+    ]  # 2 tokens, 48 of the image, 15 more of the prompt, then the answer
     assert check_samples(samples, collator(68)) == 1
     batch = collator(68)(samples)
     assert (answers(collator().processor, batch), batch["attention_mask"].shape) == (["A c"], (1, 68))

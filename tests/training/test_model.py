@@ -57,7 +57,9 @@ def test_any_tower_with_any_llm_saves_and_loads(tower, llm, projector, tmp_path)
 def test_token_halving():
     counts = []
     for tokens, window in ((32, 1), (16, 1), (None, 1), (None, (1, 2))):
-        model, processor = assemble("tiny", max_tiles=0, **({"projector": "resampler", "resampler_tokens": tokens} if tokens else {}))
+        model, processor = assemble(
+            "tiny", max_tiles=0, **({"projector": "resampler", "resampler_tokens": tokens} if tokens else {})
+        )
         mmkernels.patch(model, processor, prompt_cls=True, merge_window=window)
         counts.append(positions_used(model, encode(processor, conversation([picture(), "What?"])))[0])
     assert counts == [32, 16, 16, 8]

@@ -75,15 +75,22 @@ def losses(folder):
 def test_each_stage_changes_exactly_its_parameters(preset, tmp_path):
     recipe = load_recipe(preset)
     stages = [replace(stage, steps=4, learning_rate=1e-2) for stage in recipe.stages]
-    result = train(replace(recipe, start="tiny", data=str(write_data(tmp_path, RECORDS * 3)), stages=stages), tmp_path / "run")
+    result = train(
+        replace(recipe, start="tiny", data=str(write_data(tmp_path, RECORDS * 3)), stages=stages), tmp_path / "run"
+    )
     torch.manual_seed(recipe.seed)
     model, _ = assemble("tiny")
     mmkernels.patch(model, **recipe.patch)
-    before, unreachable = model.state_dict(), ("post_layernorm", "class_embedding" if "prompt_cls" in recipe.patch else "-")
+    before, unreachable = (
+        model.state_dict(),
+        ("post_layernorm", "class_embedding" if "prompt_cls" in recipe.patch else "-"),
+    )
     for stage, folder in zip(stages, [*sorted((tmp_path / "run").glob("*/model")), result], strict=True):
         after = mmkernels.from_pretrained(folder)[0].state_dict()
         changed = {name for name in after if not torch.equal(after[name], before[name])}
-        expected = {name for name in after if part_of(name) in stage.train and not any(mark in name for mark in unreachable)}
+        expected = {
+            name for name in after if part_of(name) in stage.train and not any(mark in name for mark in unreachable)
+        }
         # No answer token reads a visual token's query in the last layer.
         assert changed == expected - {"model.language_model.layers.1.self_attn.q_expert.weight"}
         before = after
@@ -108,7 +115,9 @@ def test_a_killed_run_resumes_with_the_same_losses(recipe, tmp_path):
     assert last < first
 
     killed = tmp_path / "killed"
-    process = subprocess.Popen([sys.executable, "-m", "mmkernels", "train", recipe, "--output", killed], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "mmkernels", "train", recipe, "--output", killed], stdout=subprocess.DEVNULL
+    )
     while process.poll() is None and not (killed / "2-all/checkpoint-8/complete").exists():
         time.sleep(0.005)
     process.kill()

@@ -26,7 +26,11 @@ class Layout(NamedTuple):
     frames: Sequence[int] = ()
 
     def view_starts(self, count: int, device: torch.device) -> Tensor:
-        return torch.arange(count, device=device) * self.per_view if self.per_view else torch.tensor(self.views, device=device)
+        return (
+            torch.arange(count, device=device) * self.per_view
+            if self.per_view
+            else torch.tensor(self.views, device=device)
+        )
 
     def starts_frame(self, ordinal: Tensor) -> Tensor:
         return ordinal % self.per_view == 0 if self.per_view else torch.isin(ordinal, ordinal.new_tensor(self.frames))
@@ -71,7 +75,9 @@ class Family:
         """Those that this call brings, as pixels or already encoded."""
         encoded = inputs.get("mm_encoder_outputs", inputs.get("image_hidden_states"))
         encoded = {"image": encoded} if isinstance(encoded, Tensor) else encoded or {}
-        return [name for name, key in self.inputs.items() if inputs.get(key) is not None or encoded.get(name) is not None]
+        return [
+            name for name, key in self.inputs.items() if inputs.get(key) is not None or encoded.get(name) is not None
+        ]
 
     def image_size(self) -> tuple[int, int]:
         return _pair(self.config.vision_config.image_size)
@@ -109,7 +115,9 @@ class Family:
         return Layout(self.tokens_per_view())
 
     def install_merger(self, base: Any) -> None:
-        override(base.get_submodule(self.projector_path), "forward", _pool, self.merger, self.grid(), self.kept_prefix())
+        override(
+            base.get_submodule(self.projector_path), "forward", _pool, self.merger, self.grid(), self.kept_prefix()
+        )
 
     def feature_layers(self, inputs: dict[str, Any]) -> Sequence[int] | None:
         """The tower's hidden states that the model reads, or None if it reads the tower's output."""

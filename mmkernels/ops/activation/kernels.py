@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["count"])
-def activate(x, bias, grad, out, count, KIND: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
+def activate(
+    x, bias, grad, out, count, KIND: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
     STRIPS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     rows = tl.program_id(0) // STRIPS * ROWS + tl.arange(0, ROWS)[:, None]
     cols = tl.program_id(0) % STRIPS * COLS + tl.arange(0, COLS)[None, :]

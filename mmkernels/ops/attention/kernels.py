@@ -176,7 +176,10 @@ def _grad_q(
     BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     q, k, v, grad, out, target = heads
-    grads, outs = _load(grad, start, end, ROWS, True, HEAD_DIM, EDGES), _load(out, start, end, ROWS, True, HEAD_DIM, EDGES)
+    grads, outs = (
+        _load(grad, start, end, ROWS, True, HEAD_DIM, EDGES),
+        _load(out, start, end, ROWS, True, HEAD_DIM, EDGES),
+    )
     delta = tl.zeros((ROWS,), tl.float32)
     for i in tl.static_range(len(EDGES) - 1):
         delta += tl.sum(grads[i].to(tl.float32) * outs[i].to(tl.float32), 1)
@@ -224,7 +227,9 @@ def _grad_kv(
     if key_mask is not None:
         visible = _row_values(key_mask, start, end, ROWS)[:, None] != 0
     state, fixed = (_zeros(ROWS, EDGES), _zeros(ROWS, EDGES)), (keys, values, q, grad, row_values, scale * LOG2_E)
-    grad_k, grad_v = _sweep(_grad_kv_step, state, fixed, visible, span, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK, PRECISION)
+    grad_k, grad_v = _sweep(
+        _grad_kv_step, state, fixed, visible, span, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK, PRECISION
+    )
     _store(target_k, start, end, _scaled(grad_k, scale), HEAD_DIM, EDGES)
     _store(target_v, start, end, grad_v, HEAD_DIM, EDGES)
 

@@ -106,7 +106,9 @@ def _accumulate(
 
 
 @triton.jit
-def _store_rotated(total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM: tl.constexpr, PADDED: tl.constexpr):
+def _store_rotated(
+    total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM: tl.constexpr, PADDED: tl.constexpr
+):
     """Halves the tile until it is one head, so that only one head's angles are in registers at a time."""
     ROWS: tl.constexpr = total.shape[0]
     COLS: tl.constexpr = total.shape[1]
@@ -155,9 +157,7 @@ def routed_forward(
             total += tl.load(_pick(biases, expert) + cols, real_cols & present, 0.0).to(tl.float32)
 
         out = _pick(outputs, projection) + rows * width
-        if cos is None:
-            tl.store(out + cols, total, real_rows & real_cols)
-        elif projection == 2:
+        if cos is None or projection == 2:
             tl.store(out + cols, total, real_rows & real_cols)
         else:
             angle_at = (rows.to(tl.int32) % angle_rows).to(tl.int64) * HEAD_DIM

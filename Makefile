@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
+NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+PYTEST := -m pytest -q -n 2
+
+.PHONY: demo test test-oldest test-all lint format bench gpu
+
+.venv/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/installed-dev: $(SOURCES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e '.[test,lint]'
+	touch .venv/installed $@
+
+.venv-oldest/installed: $(SOURCES) tests/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --no-compile -c tests/oldest.txt -e '.[test]'
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/mmkernels demo $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python $(PYTEST) tests/ops tests/hf tests/gpu -m 'not slow and not download' -k 'not compile_adds and not other_chips'
+
+# One process, since these take much memory.
+test-all: test test-oldest
+	$(BIN)/python -m pytest -q -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: .venv/installed-dev
+	mkdir -p build && rm -f build/bench.jsonl
+	$(BIN)/python -m pytest -q benchmarks -p benchmarks.journal --journal=build/bench.jsonl $(ARGS)
+
+# For a GPU host with no network: uses the packages that are already there.
+gpu:
+	$(PYTHON) -m pip install -q --no-build-isolation --no-deps -e .
+	$(PYTHON) -m benchmarks.gpu_run --output $(or $(OUT),build/gpu) $(ARGS)

@@ -1,0 +1,184 @@
+"""Modules, patched models, compiled models and training steps against stock transformers."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import mmkernels
+from benchmarks import cases, models
+from benchmarks.cases import ON_GPU
+from benchmarks.machine import DEVICE
+from benchmarks.timing import OURS, race, tolerance_for
+from mmkernels.hf.overrides import override
+from mmkernels.nn.plain import fast_linear
+from mmkernels.training.assemble import assemble
+
+
+def twin(model: Any) -> Any:
+    """Another model on the same weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def patched(model: Any, **options: Any) -> Any:
+    model = twin(model)
+    mmkernels.patch(model, **options)
+    return model
+
+
+def first_token(model: Any, inputs: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
+    return torch.no_grad()(lambda: model(**inputs, logits_to_keep=1).logits)
+
+
+def compile_tower(model: Any) -> Any:
+    for layer in model.model.vision_model.encoder.layers:
+        layer.compile()
+    return model
+
+
+def test_attention_module(benchmark: Any, dtype: torch.dtype) -> None:
+    """One view of CLIP-L/336, or 13 on a GPU."""
+    stock = torch.nn.MultiheadAttention(1024, 16, batch_first=True, device=DEVICE, dtype=dtype).eval()
+    module, x = (
+        mmkernels.nn.PrefixAttention.from_multihead_attention(stock),
+        torch.randn(13 if ON_GPU else 1, 577, 1024).to(DEVICE, dtype),
+    )
+    with torch.no_grad():
+        race(
+            benchmark,
+            {OURS: lambda: module(x), "stock": lambda: stock(x, x, x, need_weights=False)[0]},
+            tolerance_for(dtype),
+        )
+
+
+@pytest.mark.parametrize("views", [1, 13] if ON_GPU else [1])
+def test_smolvlm_prefill(benchmark: Any, views: int, dtype: torch.dtype) -> None:
+    stock = models.smolvlm(dtype)
+    variants = {
+        OURS: patched(stock, visual_experts=True),
+        "stock": stock,
+        "stock, compiled tower": compile_tower(twin(stock)),
+        f"{OURS}, compiled tower": compile_tower(patched(stock, visual_experts=True)),
+    }
+    if not ON_GPU:
+        variants[f"{OURS}, its choice of GEMM alone"] = gemm_only = twin(stock)
+        for layer in (module for module in gemm_only.modules() if type(module) is torch.nn.Linear):
+            override(layer, "forward", fast_linear)
+    inputs = models.prompt(stock, views, 64)
+    race(benchmark, {name: first_token(model, inputs) for name, model in variants.items()}, 3 * tolerance_for(dtype))
+
+
+def test_tiny_model(benchmark: Any, dtype: torch.dtype) -> None:
+    stock = assemble("tiny", dtype=dtype)[0].to(DEVICE)
+    inputs = models.prompt(stock, 1, 16, text=8)
+    race(
+        benchmark,
+        {OURS: first_token(patched(stock), inputs), "stock": first_token(stock, inputs)},
+        tolerance_for(dtype),
+    )
+
+
+@pytest.mark.skipif(not ON_GPU, reason="SmolVLM's prefill is the CPU's tower benchmark")
+@pytest.mark.parametrize("views", [1, 5, 13])
+def test_clip_tower(benchmark: Any, views: int, dtype: torch.dtype) -> None:
+    stock, pixels = models.clip_large(dtype, 336), torch.randn(views, 3, 336, 336, device=DEVICE, dtype=dtype)
+    variants = {OURS: patched(stock), "stock": stock, "stock, compiled": torch.compile(twin(stock))}
+    with torch.no_grad():
+        race(
+            benchmark,
+            {name: partial(lambda m: m(pixels)[0], model) for name, model in variants.items()},
+            tolerance_for(dtype),
+        )
+
+
+@pytest.mark.parametrize("context", cases.DECODE_CONTEXTS)
+def test_decode(benchmark: Any, context: int, dtype: torch.dtype) -> None:
+    """One token of SmolVLM, with experts on."""
+    stock, cache = models.smolvlm(dtype), DynamicCache()
+    for layer in range(30):
+        cache.update(*torch.randn(2, 1, 3, context, 64, device=DEVICE, dtype=dtype), layer)
+    token = torch.full((1, 1), 77, device=DEVICE)
+
+    @torch.no_grad()
+    def step(model: Any) -> torch.Tensor:
+        logits = model(input_ids=token, past_key_values=cache).logits
+        cache.crop(-1)
+        return logits
+
+    race(
+        benchmark,
+        {OURS: partial(step, patched(stock, visual_experts=True)), "stock": partial(step, stock)},
+        tolerance_for(dtype),
+    )
+
+
+def test_training_step(benchmark: Any, dtype: torch.dtype) -> None:
+    """Forward and backward of the reference model with window 2 and experts, in the phase that trains everything."""
+    base, views = models.reference(dtype), 13 if ON_GPU else 1
+    mmkernels.patch(base.train(), merge_window=2, visual_experts=True)
+    if ON_GPU:
+        base.gradient_checkpointing_enable()
+    inputs = models.prompt(base, views, 144, text=64 if ON_GPU else 32)
+    inputs["labels"] = inputs["input_ids"].masked_fill(
+        torch.arange(inputs["input_ids"].shape[1], device=DEVICE) < views * 144 + 16, -100
+    )
+
+    def step(model: Any, back_end: str) -> torch.Tensor:
+        with mmkernels.backend(back_end):
+            loss = model(**inputs, use_cache=False).loss
+            loss.backward()
+        gradient = model.model.multi_modal_projector[1].weight.grad
+        model.zero_grad()
+        return loss.detach(), gradient
+
+    stock = models.with_stock_layers(twin(base))
+    providers = {
+        OURS: partial(step, patched(base, labelled_loss=True), "fused"),
+        "stock": partial(step, stock, "reference"),
+    }
+    if ON_GPU:
+        providers |= {
+            "Liger-Kernel": partial(
+                lambda model: step(models.with_liger(model), "reference"), models.with_stock_layers(twin(base))
+            ),
+            f"{OURS} + Liger-Kernel": partial(
+                lambda model: step(models.with_liger(model), "fused"), patched(base, labelled_loss=True)
+            ),
+        }
+
+    race(benchmark, providers, 5 * tolerance_for(dtype), saved_bytes=models.saved_bytes(providers))
+
+
+def test_merger_windows(benchmark: Any) -> None:
+    """MammothModa's cost table: the first token of the reference model. Pooling changes the maths."""
+    base, views = models.reference(torch.bfloat16 if ON_GPU else torch.float32), 13 if ON_GPU else 3
+    providers = {
+        f"window {window}": first_token(
+            patched(base, merge_window=window), models.prompt(base, views, (24 // window) ** 2)
+        )
+        for window in (1, 2, 3, 4, 6, 8)
+    }
+    race(benchmark, providers, None, views=views)
+
+
+def test_prompt_cls(benchmark: Any) -> None:
+    """PIP-MM's cost table: a whole answer from the reference model. Halving changes the maths."""
+    base = models.reference(torch.bfloat16 if ON_GPU else torch.float32)
+    views, length = (5, 128) if ON_GPU else (1, 16)
+
+    def answer(per_view: int, **options: Any) -> Callable[[], torch.Tensor]:
+        inputs = models.prompt(base, views, per_view)
+        return partial(
+            patched(base, **options).generate, **inputs, min_new_tokens=length, max_new_tokens=length, do_sample=False
+        )
+
+    providers = {
+        "plain CLS": answer(576),
+        "prompt CLS": answer(576, prompt_cls=True),
+        "prompt CLS, half the tokens": answer(288, prompt_cls=True, merge_window=(1, 2)),
+    }
+    race(benchmark, providers, None, views=views, answer_tokens=length)
