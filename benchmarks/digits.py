@@ -24,7 +24,7 @@ def _digits(held_out: bool) -> tuple[Tensor, Tensor]:
 
 
 def batches(processor: Any, size: int, seed: int, held_out: bool = False) -> Iterator[dict[str, Tensor]]:
-    """Endless model inputs. The text is the image, a letter for the cell, then the answer's digit, which is the one labelled token."""
+    """Endless model inputs: the image, a letter for the cell, then the digit, which is the one labelled token."""
     (images, digits), generator = _digits(held_out), torch.Generator().manual_seed(seed)
     while True:
         picks = torch.randint(len(digits), (size, SIDE * SIDE), generator=generator)

@@ -1,6 +1,6 @@
 """Do the papers' methods work? Trains small models on grids of real digits: `python -m benchmarks.evidence`.
 
-Every run starts from a small language model that was first trained on English text, the topics of Python's built-in help,
+Every run starts from a small language model that was first trained on English text, Python's built-in help,
 and gets the same steps, batches and learning rate.
 """
 

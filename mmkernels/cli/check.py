@@ -49,7 +49,7 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
             [randn(1, 2, 300, 80) for _ in range(3)],
         ),
         "add_layer_norm": (mmkernels.add_layer_norm, [randn(70, 136), randn(70, 136), randn(136), randn(136)]),
-        "bias_activation": (lambda *parts: mmkernels.bias_activation(*parts, "gelu"), [randn(70, 136), randn(136)]),
+        "bias_activation": (lambda x, bias: mmkernels.bias_activation(x, bias, "gelu"), [randn(70, 136), randn(136)]),
     }
 
 

@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         device = torch.device("cuda", index)
         architecture = gpu.architecture(device)
         if backends.has_kernels(device):
-            state = f"Triton and CUDA kernels, tiles from {next(path for path in tuning.paths(architecture) if path.exists())}"
+            table = next(path for path in tuning.paths(architecture) if path.exists())
+            state = f"Triton and CUDA kernels, tiles from {table}"
         else:
             state = f"reference, because {backends.GPU_OBSTACLE or 'the kernels need sm_80 or later'}"
         print(f"GPU {index}, {torch.cuda.get_device_name(device)} (sm_{architecture}): {state}")

@@ -49,7 +49,7 @@ def tokens_of(inputs: dict[str, Any]) -> Tensor | None:
 
 
 def mark_tokens(family: Any, base: Any, inputs: dict[str, Any], given: dict[str, Any], cached: int = 0) -> Marks:
-    """`given` holds the caller's visual_mask, frame_ids and prompt_mask. The first `cached` tokens are already encoded."""
+    """`given` holds the caller's visual_mask, frame_ids and prompt_mask. The first `cached` tokens are done."""
     options, tokens = family.options, tokens_of(inputs)
     ids = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else None
     visual, frame_ids = given["visual_mask"], given["frame_ids"]

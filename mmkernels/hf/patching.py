@@ -50,7 +50,7 @@ def patch(
     """
     model = _unwrap(model)
     family = getattr(model, STATE, None) or _new_family(model)
-    changes = {
+    changes: dict[str, Any] = {
         "merge_window": None if merge_window is None else as_window(merge_window),
         "visual_experts": visual_experts,
         "prompt_cls": prompt_cls,
@@ -61,7 +61,7 @@ def patch(
         "labelled_loss": labelled_loss,
     }
     before = family.current_options()
-    options = replace(before, **{name: value for name, value in changes.items() if value is not None})  # type: ignore[arg-type]
+    options = replace(before, **{name: value for name, value in changes.items() if value is not None})
     _check(model, processor, family, before, options)
     added = _new_modules(model.base_model, family, options)
 
@@ -223,6 +223,8 @@ def _install(model: Any, family: Family) -> Report:
     language_model = family.language_model(base)
     if language_model is not None:
         forwards.install(model, family)
+        for part in {base, language_model} - {model}:
+            override(part, "save_pretrained", saving.save_part, family)
     if options.visual_experts:
         experts.route_attention(language_model)
         model._tp_plan = {**(model._tp_plan or {}), **_parallel_plan(model, family)}

@@ -76,7 +76,8 @@ def _new_patched(mixin: type, stock: type) -> Any:
 def link(processor: Any, family: Any) -> None:
     unlink(processor)
     setattr(processor, LINK, family)
-    processor.__class__ = _subclass(family.processor_mixin, type(processor))
+    stock: type = type(processor)
+    processor.__class__ = _subclass(family.processor_mixin, stock)
 
 
 def unlink(processor: Any) -> None:

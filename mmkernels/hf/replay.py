@@ -87,7 +87,7 @@ class Replayer:
         if modules is None or any(isinstance(leaf, Tensor) and leaf.device != device for leaf in leaves):
             return function(*args)
         shapes = [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        precision = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+        precision = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
         modes = torch.are_deterministic_algorithms_enabled(), torch.is_inference_mode_enabled()
         key = repr((shapes, structure, settings, precision, modes))
         with self.lock:

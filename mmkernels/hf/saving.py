@@ -1,6 +1,6 @@
 """The checkpoint format: a stock checkpoint whose config.json also holds the options.
 
-Stock `from_pretrained` would drop the new weights and options with at most a warning. So the language model's activation
+Stock `from_pretrained` would drop the new weights and options with at most a warning. So the LLM's activation
 is saved as a sentence, which stops any loader from building the model and appears in its error. The activation's real
 name goes with the options. The config itself still loads, and so do the tokenizer and the processor.
 """
@@ -27,6 +27,13 @@ def save_pretrained(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
     finally:
         text[_guarded(text)] = config.pop(KEY)["activation"]
+
+
+def save_part(part: Any, stock: Any, family: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the models inside a patched one, whose own checkpoints would hold no options and no guard."""
+    if methods := family.current_options().methods:
+        raise ValueError(f"this {type(part).__name__} would load without {', '.join(methods)}; save the whole model")
+    return stock(*args, **kwargs)
 
 
 def _guarded(text_config: dict[str, Any]) -> str:

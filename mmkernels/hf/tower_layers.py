@@ -69,7 +69,7 @@ def _attend(
     attention: Any, stock: Any, parts: AttentionParts, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> Any:
     keys_only, key_mask = _key_mask(attention_mask)
-    if not keys_only or _needs_stock(attention, parts):
+    if not keys_only or kwargs.get("is_causal") or _needs_stock(attention, parts):
         return stock(hidden_states, *([] if attention_mask is None else [attention_mask]), **kwargs)
     q, k, v = project_qkv(hidden_states, [getattr(attention, name) for name in parts.qkv])
     if hasattr(attention, "q_norm"):

@@ -37,7 +37,7 @@ def load_image(source: Source) -> Image.Image:
 
 
 def _open(path: str | PathLike[str]) -> Image.Image:
-    """Pillow refuses from 179 megapixels on, by a global setting. It is raised to our limit while the header is read."""
+    """Pillow refuses from 179 megapixels on, by a global setting. That is raised while the header is read."""
     with _LIMIT_LOCK:
         usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
         try:

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmkernels.nn.plain import linear_from
+from mmkernels.nn.plain import call_linear, linear_from
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim
 
 
@@ -45,7 +45,8 @@ class PrefixAttention(nn.Module):
         if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
             raise ValueError("kdim, vdim, add_bias_kv and add_zero_attn are not supported")
         module = cls(attention.embed_dim, attention.num_heads, prefix=prefix, device="meta")
-        module.qkv, module.proj = linear_from(attention.in_proj_weight, attention.in_proj_bias), attention.out_proj
+        module.qkv = linear_from(attention.in_proj_weight, attention.in_proj_bias)
+        module.proj = linear_from(attention.out_proj.weight, attention.out_proj.bias)
         module.batch_first, module.attention_dropout = attention.batch_first, attention.dropout
         return module.train(attention.training)
 
@@ -67,7 +68,7 @@ class PrefixAttention(nn.Module):
                 f"PrefixAttention has no attention dropout, but the layer trains with {self.attention_dropout}"
             )
         x = x if self.batch_first else x.transpose(0, 1)
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        q, k, v = call_linear(self.qkv, x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         result = prefix_attention(
             self.q_norm(q),
             self.k_norm(k),
@@ -79,6 +80,6 @@ class PrefixAttention(nn.Module):
             return_prefix_scores=return_prefix_scores,
         )
         out = result[0] if return_prefix_scores else result
-        out = self.proj_drop(self.proj(self.norm(out.transpose(1, 2).flatten(2))))
+        out = self.proj_drop(call_linear(self.proj, self.norm(out.transpose(1, 2).flatten(2))))
         out = out if self.batch_first else out.transpose(0, 1)
         return (out, result[1]) if return_prefix_scores else out

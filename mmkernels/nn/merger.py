@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from mmkernels.nn.plain import call_linear
 from mmkernels.ops.merge.geometry import as_window, merged_grid
 from mmkernels.ops.merge.op import window_merge, window_merge_packed
 
@@ -44,7 +45,7 @@ class VisualMerger(nn.Module):
         else:
             x = window_merge(x, grid, self.window, prefix=prefix)
         x = x if self.norm is None else self.norm(x)
-        return x if self.projector is None else self.projector(x)
+        return x if self.projector is None else call_linear(self.projector, x)
 
     def extra_repr(self) -> str:
         return f"window={self.window}"

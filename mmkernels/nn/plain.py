@@ -35,6 +35,10 @@ def is_plain(layer: Any, kind: type[nn.Module] = nn.Linear) -> bool:
     return type(layer) is kind and type(layer.weight) is nn.Parameter and is_unhooked(layer)
 
 
+def call_linear(layer: Any, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias) if is_plain(layer) else layer(x)
+
+
 def project_qkv(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
     if all([is_plain(layer) for layer in layers]):  # noqa: C419 (torch.compile takes a list)
         return dense_qkv(x, [layer.weight for layer in layers], [layer.bias for layer in layers])

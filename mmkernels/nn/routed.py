@@ -77,7 +77,7 @@ def route_qkv(holder: Any, x: Tensor, plan: RoutingPlan | None, rope: Rope | Non
 
 
 class RoutedLinear(nn.Module):
-    """A linear layer with a second weight for visual tokens, or with a low-rank addition for them if `rank` is given."""
+    """A linear layer with a second weight for visual tokens, or with `rank`, a low-rank addition for them."""
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, *, rank: int | None = None, **factory: Any
@@ -138,7 +138,8 @@ class RoutedQKV(nn.Module):
         """Without `experts`, they start as copies. `qk_norm` is applied to each head before RoPE, as in Qwen3."""
         routed = cls(1, 1, head_dim=head_dim, device="meta")
         routed._adopt((q_proj, k_proj, v_proj), experts, rank)
-        routed.q_norm, routed.k_norm = qk_norm or (None, None)
+        if qk_norm is not None:
+            routed.q_norm, routed.k_norm = qk_norm
         return routed
 
     @classmethod

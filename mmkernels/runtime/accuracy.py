@@ -48,7 +48,7 @@ def compare(
     problems = [
         problem
         for part, (kind, factor) in enumerate((("output", 2), ("gradient", 3)))
-        for index, triple in enumerate(zip(*[run[part] for run in runs], strict=True))
-        for problem in excess_errors(f"{kind} {index}", *triple, factor)
+        for index, (actual, base, exact) in enumerate(zip(*[run[part] for run in runs], strict=True))
+        for problem in excess_errors(f"{kind} {index}", actual, base, exact, factor)
     ]
     return runs[0], problems

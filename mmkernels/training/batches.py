@@ -56,8 +56,8 @@ class Collator:
                     if token in part.get("text", ""):
                         raise ValueError(f"the text holds {token}, which the tokenizer would read as a control token")
             images = [load_image(image) for image in sample.images]
-            videos = [load_video(video, self.frames) for video in sample.videos]
-            videos = [np.stack([frame.resize(frames[0].size) for frame in frames]) for frames in videos]
+            clips = [load_video(video, self.frames) for video in sample.videos]
+            videos = [np.stack([np.asarray(frame.resize(frames[0].size)) for frame in frames]) for frames in clips]
         except (ValueError, OSError) as error:
             raise ValueError(f"{sample.where}: {error}") from error
         return self.processor.apply_chat_template(sample.messages), images, videos

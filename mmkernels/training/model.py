@@ -1,4 +1,4 @@
-"""The reference model: transformers' LLaVA with a choice of tower, projector and prompt encoder. `patch` does the rest."""
+"""The reference model: transformers' LLaVA with a choice of tower, projector and prompt encoder."""
 
 from typing import Any
 

@@ -15,8 +15,10 @@ IMAGE, VIDEO = "<image>", "<video>"
 # Put in front of a language model's own chat template, which expects each message's content as one string.
 FLATTEN_CONTENT = (
     "{% set flat = namespace(messages=[], text='') %}{% for message in messages %}{% set flat.text = '' %}"
-    "{% for part in ([{'type': 'text', 'text': message['content']}] if message['content'] is string else message['content']) %}"
-    "{% set flat.text = flat.text + (part['text'] if part['type'] == 'text' else '<' + part['type'] + '>') %}{% endfor %}"
+    "{% if message['content'] is string %}{% set flat.text = message['content'] %}{% else %}"
+    "{% for part in message['content'] %}"
+    "{% set flat.text = flat.text + (part['text'] if part['type'] == 'text' else '<' + part['type'] + '>') %}"
+    "{% endfor %}{% endif %}"
     "{% set flat.messages = flat.messages + [{'role': message['role'], 'content': flat.text}] %}{% endfor %}"
     "{% set messages = flat.messages %}"
 )

@@ -1,5 +1,7 @@
 """From the tower's width to the language model's."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 KINDS = ("linear", "mlp", "resampler")
@@ -11,10 +13,10 @@ class Resampler(nn.Module):
     def __init__(self, width: int, heads: int, tokens: int, depth: int = 2) -> None:
         super().__init__()
         self.queries = nn.Embedding(tokens, width)
-        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        options: dict[str, Any] = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
             nn.TransformerDecoderLayer(width, heads, 4 * width, **options) for _ in range(depth)
-        )  # type: ignore[arg-type]
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         queries = self.queries.weight.expand(x.shape[0], -1, -1)

@@ -120,7 +120,7 @@ def test_a_reset_cache_forgets_its_frames():
 
 @torch.no_grad()
 def test_a_generated_placeholder_is_text():
-    model, processor = trained("llava")
+    model, _ = trained("llava")
     ids = torch.tensor([[40, model.config.image_token_id, 41]])
     assert_same(model(input_ids=ids).logits, build("llava")[0](input_ids=ids).logits)
 

@@ -59,6 +59,13 @@ def test_each_option_alone_is_guarded_and_restored(options, tmp_path):
     assert torch.equal(logits(loaded, processor), logits(model, processor))
 
 
+def test_a_part_is_not_saved_without_its_options(tmp_path):
+    model, _ = trained(visual_experts=True)
+    for part in (model.model, model.model.language_model):
+        with pytest.raises(ValueError, match="save the whole model"):
+            part.save_pretrained(tmp_path)
+
+
 def test_with_the_defaults_a_checkpoint_is_stock(tmp_path):
     model, processor = build("llava")
     mmkernels.patch(model)

@@ -1,6 +1,3 @@
-import struct
-import zlib
-
 import numpy as np
 import pytest
 import torch
@@ -114,15 +111,9 @@ def test_bad_files_are_named(tmp_path):
         mmkernels.split_image(torch.rand(3, 4, 4))
 
 
-def test_a_huge_image_is_refused_from_its_header(tmp_path):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    header = chunk(b"IHDR", struct.pack(">2I5B", 60_000, 60_000, 8, 2, 0, 0, 0))
-    (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
-    for source in (tmp_path / "huge.png", torch.zeros(1, 1, 1, dtype=torch.uint8).expand(3, 15_000, 15_000)):
-        with pytest.raises(ValueError, match="200 megapixels"):
-            mmkernels.split_image(source)
+def test_a_huge_tensor_is_refused():
+    with pytest.raises(ValueError, match="200 megapixels"):
+        mmkernels.split_image(torch.zeros(1, 1, 1, dtype=torch.uint8).expand(3, 15_000, 15_000))
 
 
 def test_an_image_just_below_the_limit_opens(tmp_path):

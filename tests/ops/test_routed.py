@@ -119,7 +119,7 @@ def test_no_plan_means_all_text(back_end, dtype):
 
 
 def test_fp32_angles_keep_their_precision_in_bf16(back_end):
-    x, text, visual, *_ = qkv_inputs(back_end, (1, 3), 64, (1, 1), 64, torch.bfloat16)
+    x = back_end.randn(1, 3, 64, dtype=torch.bfloat16)
     identity = [torch.eye(64).to(x)] * 3
     rope = oracles.angles(torch.tensor([[256, 257, 8191]], device=back_end.device), 64)
     q, _, _ = mmkernels.routed_qkv(

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
-USE = "import torch, mmkernels\nwith mmkernels.trace() as ran: mmkernels.window_merge(torch.ones(1, 4, 8), (2, 2), 2)\nprint(ran)"
+USE = """import torch, mmkernels
+with mmkernels.trace() as ran:
+    mmkernels.window_merge(torch.ones(1, 4, 8), (2, 2), 2)
+print(ran)"""
 
 
 def run(code, **environment):

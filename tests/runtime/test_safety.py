@@ -1,4 +1,4 @@
-"""No call, through the functions or torch.ops, crashes or leaves its tensors. The sanitizer build runs this file too."""
+"""No call, through the functions or torch.ops, crashes or leaves its tensors. The sanitizer build runs this too."""
 
 import contextlib
 import random

@@ -54,6 +54,21 @@ def test_any_tower_with_any_llm_saves_and_loads(tower, llm, projector, tmp_path)
     assert loaded.generate(**models.sample_batch(loaded_processor, "left"), max_new_tokens=2).shape[0] == 2
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("window", [2, 3, 5])
+def test_processor_and_model_agree_at_tile_edges(window):
+    tower = hf.CLIPVisionConfig(**models.TOWER | {"num_hidden_layers": 1}, image_size=336, patch_size=14)
+    model, processor = assemble("tiny", tower=tower, max_tiles=12)
+    mmkernels.patch(model, processor, merge_window=window)
+    for side, views in ((335, 2), (336, 2), (337, 5), (672, 5), (673, 10)):
+        inputs = encode(processor, conversation([picture(side, side), "?"]))
+        count = positions_used(model, inputs)[0]
+        assert count == views * {2: 144, 3: 64, 5: 25}[window]
+    inputs["input_ids"][0, 5] = 40
+    with pytest.raises(ValueError, match=f"{count - 1} image placeholders, but the images give {count}"):
+        model(**inputs)
+
+
 def test_token_halving():
     counts = []
     for tokens, window in ((32, 1), (16, 1), (None, 1), (None, (1, 2))):

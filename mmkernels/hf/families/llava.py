@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL import Image, ImageOps
 
@@ -9,7 +9,7 @@ from mmkernels.hf.towers import TOWERS
 
 class Llava(Family):
     name = "LLaVA"
-    model_types: Any = ("llava",)
+    model_types: ClassVar[tuple[str, ...]] = ("llava",)
 
     def kept_prefix(self) -> int:
         tower = self.config.vision_config

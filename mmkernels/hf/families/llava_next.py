@@ -1,7 +1,7 @@
 """LLaVA-NeXT stitches an image's tiles into one grid, crops the padding, and ends each row with a newline token."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class NextProcessor(Patched):
 class LlavaNext(Llava):
     name = "LLaVA-NeXT"
     model_types = ("llava_next",)
-    processor_mixin: Any = NextProcessor
+    processor_mixin: ClassVar[type] = NextProcessor
 
     def tile_grid(self, size: Any) -> tuple[int, int]:
         return get_anyres_image_grid_shape(size, self.config.image_grid_pinpoints, self.config.vision_config.image_size)

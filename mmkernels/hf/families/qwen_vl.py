@@ -42,7 +42,7 @@ class QwenProcessor(Patched):
 
 class Qwen25VL(Family):
     name = "Qwen2.5-VL"
-    model_types: Any = ("qwen2_5_vl",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     tower_path = "visual"
     inputs: ClassVar[dict[str, str]] = {"image": "pixel_values", "video": "pixel_values_videos"}
     unsupported: ClassVar[dict[str, str]] = {
@@ -57,7 +57,7 @@ class Qwen25VL(Family):
             if inputs.get(key) is not None and self.merger.window != (1, 1):
                 frames, height, width = torch.as_tensor(inputs[key]).unbind(1)
                 rows, cols = self.merger.merged_grid((height // side, width // side))
-                merged[key] = torch.stack((frames, rows * side, cols * side), dim=1)  # type: ignore[arg-type]
+                merged[key] = torch.stack((frames, rows * side, cols * side), dim=1)
         return merged
 
     def install_merger(self, base: Any) -> None:

@@ -1,4 +1,7 @@
-"""A program takes a few rows of a strip of columns. Every kind is x * gate(x); with `grad` it gives grad * the derivative."""
+"""A program takes a few rows of a strip of columns.
+
+Every kind is x * gate(x). With `grad`, the kernel gives grad * the derivative instead.
+"""
 
 import triton
 import triton.language as tl

@@ -4,7 +4,7 @@ A program owns BLOCK_OWN tokens of one head and sweeps over all of its sequence'
 Forward and dQ own queries; dK and dV own keys. So nothing is summed across programs, and results repeat bit for bit.
 
 577 tokens would need a nearly empty tile in both directions. The leading `lead` tokens are peeled instead: a 16-wide
-step takes them at the start of each sweep, and one small extra program owns them. All other tiles are full and unmasked.
+step takes them at the start of each sweep, and one small extra program owns them. The rest is full, unmasked tiles.
 
 A head is held as a tuple of pieces whose widths are powers of two, split at EDGES.
 """

@@ -101,7 +101,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, scal
 
 def _token_major(q: Tensor) -> Tensor:
     """Laid out as [B, S, heads, D], which is what the projections on either side read and write."""
-    batch, heads, length, head_dim = q.shape
+    _, heads, length, head_dim = q.shape
     return q.new_empty_strided(q.shape, (length * heads * head_dim, head_dim, heads * head_dim, 1))
 
 

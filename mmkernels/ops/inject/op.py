@@ -139,7 +139,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_prefix = sums[:1, :count]
     grad_position = torch.cat((sums[0, :count], sums[0, lead:]))
     grad_norm = (None, None) if weight is None else sums[1:].sum(1).unbind()
-    results = (grad_patches, grad_prefix, grad_position, None, sums[0, count:lead], *grad_norm, None)
+    results: Any = (grad_patches, grad_prefix, grad_position, None, sums[0, count:lead], *grad_norm, None)
     return tuple(
         result.to(grad.dtype) if needed else None for result, needed in zip(results, ctx.needs_input_grad, strict=True)
     )

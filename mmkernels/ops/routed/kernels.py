@@ -133,7 +133,7 @@ def routed_forward(
     HEAD_DIM: tl.constexpr, PADDED_HEAD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Bit i of HAS_BIAS says whether biases[i] is real. Without RoPE a "head" is the whole tile; without a plan all is text."""
+    """Bit i of HAS_BIAS says whether biases[i] is real. Without RoPE a "head" is the whole tile."""
     visual, start, end, col_tile = _expert_tile(text_count, tokens, FIRST_TILES[len(WIDTHS)], BLOCK_M)
     if start < end:
         projection, col_tile, width = _find_projection(col_tile, FIRST_TILES, WIDTHS)

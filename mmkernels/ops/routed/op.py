@@ -207,7 +207,7 @@ _weight_grad = Op(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     x, order, text_count, *rest = inputs
     projections, (cos, sin, _) = split_qkv(rest) if len(rest) > 4 else ([Projection(*rest)], (None, None, None))
-    if cos is not None:
+    if cos is not None and sin is not None:
         rope_op.check_fixed(cos, sin)
     trained = any(tensor is not None and tensor.requires_grad for projection in projections for tensor in projection)
     weights = [weight for projection in projections for weight in projection[:2]]

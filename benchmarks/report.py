@@ -1,0 +1,224 @@
+"""Turns benchmarks/results/ into the docs' tables and charts: `python -m benchmarks.report`."""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import charts, journal
+from benchmarks.machine import RESULTS
+from benchmarks.targets import TARGETS
+from benchmarks.timing import OURS
+
+ROOT = Path(__file__).parents[1]
+Entry = dict[str, Any]
+SECTIONS = {
+    "test_merge": ("Merge", "tower, views, window, direction"),
+    "test_attention": ("Attention", "tower, views, direction"),
+    "test_routed_qkv": ("Routed QKV with RoPE", "LLM, tokens, mask, direction"),
+    "test_tower_op": ("Other tower ops, 5 views of CLIP-L/336", "op, direction"),
+    "test_split_image": ("Image splitting", "height, width"),
+    "test_attention_module": ("PrefixAttention against nn.MultiheadAttention", "case"),
+    "test_smolvlm_prefill": ("SmolVLM-256M prefill, same maths, experts on", "views"),
+    "test_clip_tower": ("CLIP-L/336 tower", "views"),
+    "test_decode": ("SmolVLM-256M decode, one token, experts on", "cached tokens"),
+    "test_tiny_model": ("A two-layer model of width 64", "case"),
+    "test_training_step": ("Reference model, forward and backward", "case"),
+}
+COST_TABLES = {
+    "test_merger_windows": "MammothModa's merger: time to the first token",
+    "test_prompt_cls": "PIP-MM's prompt CLS: time for a whole answer",
+}
+# A label, a pattern for the case, and the peer that users run today.
+HEADLINES = (
+    ("SmolVLM-256M prefill", r"smolvlm_prefill\[{}-1\]", "stock"),
+    ("Training step, reference model", r"training_step\[{}\]", "stock"),
+    ("Attention forward, 577 tokens", r"attention\[{}-CLIP-L/336, (2|13), forward\]", "SDPA"),
+    ("Routed QKV + RoPE, 1,152 tokens", r"routed_qkv\[{}-SmolLM2-135M, 1152, contiguous, forward\]", "gather/scatter"),
+    ("Merge, 13 views", r"merge\[{}-CLIP-L/336, 13, 2, forward\]", "eager"),
+)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def duration(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
+
+
+def megabytes(size: float | None) -> str:
+    return "" if size is None else f"{size / 1e6:,.0f}"
+
+
+def speedup(entry: Entry, peers: Iterable[str], key: str = "seconds") -> float | None:
+    times = [entry[key][peer] for peer in peers if entry[key].get(peer)]
+    return min(times) / entry[key][OURS] if times and entry[key][OURS] else None
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
+def rate(entry: Entry, name: str = OURS) -> str:
+    for key, unit in (("flops", "GFLOP/s"), ("bytes", "GB/s")):
+        if key in entry and (name, key) != ("copy", "flops"):
+            return f"{entry[key] / entry['seconds'][name] / 1e9:,.0f} {unit}"
+    return ""
+
+
+def machine_line(machine: Entry) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return f"{machine['hardware']}; {versions}; commit {machine['commit']}"
+
+
+def case_of(entry: Entry) -> str:
+    return entry["id"].partition("[")[2].removesuffix("]").replace("fp32-", "fp32, ").replace("bf16-", "bf16, ")
+
+
+def named(entries: list[Entry], test: str) -> list[Entry]:
+    return [entry for entry in entries if re.search(rf"::{test}(\[|$)", entry["id"])]
+
+
+def race_table(entries: list[Entry], describe: str, key: str = "seconds") -> str:
+    peers = [name for name in dict.fromkeys(name for entry in entries for name in entry[key]) if name != OURS]
+    rows = []
+    for entry in entries:
+        peaks = [megabytes(entry["peak_bytes"].get(name)) for name in (OURS, peers[0])]
+        ratios = [ratio(speedup(entry, [peer], key)) for peer in peers]
+        rows.append([case_of(entry), duration(entry[key][OURS]), rate(entry), *ratios, " / ".join(filter(None, peaks))])
+    return table([describe, OURS, "rate", *peers, f"peak MB, ours / {peers[0]}"], rows)
+
+
+def target_rows(entries: list[Entry], device: str) -> Iterator[list[str]]:
+    for target in TARGETS[device]:
+        found = [speedup(entry, target.peers) for entry in entries if re.search(target.pattern, entry["id"])]
+        if values := sorted(value for value in found if value):
+            span = " to ".join(dict.fromkeys([ratio(values[0]), ratio(values[-1])]))
+            met = f"{sum(value >= target.ratio for value in values)} of {len(values)}"
+            yield [target.work, "; ".join(target.peers), ratio(target.ratio), span, met]
+
+
+def speed_section(machine: Entry, entries: list[Entry]) -> Iterator[str]:
+    yield f"## Speed on {machine['hardware']}\n\n{machine_line(machine)}."
+    limits = [
+        [case_of(entry), name, rate(entry, name)]
+        for entry in named(entries, "test_limits")
+        for name in entry["seconds"]
+    ]
+    yield "### The machine's limits\n\n" + table(["dtype", "torch's", "rate"], limits)
+    header = ["work", "against the fastest of", "target", "measured", "cases that meet it"]
+    yield "### Targets\n\n" + table(header, target_rows(entries, machine["device"]))
+    for test, (title, describe) in SECTIONS.items():
+        if found := named(entries, test):
+            yield f"### {title}\n\n" + race_table(found, describe)
+            if graphed := [entry for entry in found if "cold_graph_seconds" in entry]:
+                yield "As CUDA graphs with a cold cache:\n\n" + race_table(graphed, describe, "cold_graph_seconds")
+    for entry in named(entries, "test_training_step"):
+        ours, stock = entry["saved_bytes"].values()
+        yield f"Activations kept for backward in {case_of(entry)}: {megabytes(ours)} MB, against {megabytes(stock)} MB."
+    for test, title in COST_TABLES.items():
+        for entry in named(entries, test):
+            first = next(iter(entry["seconds"].values()))
+            rows = [
+                [name, duration(time), ratio(first / time), megabytes(entry["peak_bytes"][name])]
+                for name, time in entry["seconds"].items()
+            ]
+            size = ", ".join(
+                f"{key.replace('_', ' ')}: {entry[key]}" for key in ("views", "answer_tokens") if key in entry
+            )
+            yield f"### {title}\n\nThe reference model; {size}. Pooling changes the maths.\n\n" + table(
+                ["", "time", "speed", "peak MB"], rows
+            )
+
+
+def headline(entries: list[Entry]) -> list[tuple[str, str, str, float, str, float]]:
+    """Work, dtype, today's code and our speed against it, the fastest peer and our speed against that."""
+    rows = []
+    for label, pattern, today in HEADLINES:
+        for dtype in ("fp32", "bf16"):
+            for entry in (entry for entry in entries if re.search(pattern.format(dtype), entry["id"])):
+                peers = [name for name in entry["seconds"] if not name.startswith(OURS)]
+                best = min(peers, key=entry["seconds"].get)
+                rows.append((label, dtype, today, speedup(entry, [today]), best, speedup(entry, [best])))
+    return rows
+
+
+def spread(values: Sequence[float], scale: float = 1, digits: int = 2) -> str:
+    return f"{statistics.mean(values) * scale:.{digits}f} ± {statistics.stdev(values) * scale:.{digits}f}"
+
+
+def evidence_section(evidence: Entry, root: Path) -> Iterator[str]:
+    runs: dict[str, list[Entry]] = {}
+    for result in evidence["runs"]:
+        runs.setdefault(result["run"], []).append(result)
+    accuracies = {name: [result["accuracy"] for result in results] for name, results in runs.items()}
+    accuracies["window 2, run at 3"] = [result["accuracy_at_other_window"] for result in runs["window 2"]]
+    charts.accuracies(accuracies, root / "docs/evidence.png")
+    yield (
+        f"## Do the methods work?\n\n`python -m benchmarks.evidence`: {evidence['steps']:,} steps "
+        f"of {evidence['batch']} "
+        f"grids, mean ± standard deviation over {len(runs['split'])} seeds. Chance is 10%. It took "
+        f"{evidence['minutes']:.0f} minutes on {machine_line(evidence['machine'])}. [papers.md](papers.md#evidence) "
+        "describes the task and reads the results.\n\n![Held-out accuracy of each run](evidence.png)"
+    )
+    yield table(
+        ["run", "held-out accuracy, %"], [[name, spread(values, 100, 1)] for name, values in accuracies.items()]
+    )
+    labels = {
+        "window 1": "no experts",
+        "experts": "experts, LLM trained too",
+        "experts, LLM frozen": "experts, LLM frozen",
+    }
+    rows = [
+        [label, *(spread([result[f"text_loss_{when}"] for result in runs[name]]) for when in ("before", "after"))]
+        for name, label in labels.items()
+    ]
+    yield table(["text-only loss, nats a byte", "before fine-tuning", "after"], rows)
+
+
+def parity_section(parity: Entry, root: Path) -> Iterator[str]:
+    charts.curves(parity["runs"], root / "docs/parity.png")
+    yield (
+        "## Parity in training\n\n`python -m benchmarks.parity`: the tiny model with every method on, from one seed. "
+        f"{machine_line(parity['machine'])}.\n\n![Loss curves of both back ends](parity.png)"
+    )
+    rows = []
+    for precision, runs in parity["runs"].items():
+        gap = max(abs(a - b) for a, b in zip(*[run["losses"] for run in runs.values()], strict=True))
+        for name, run in runs.items():
+            final = f"{statistics.mean(run['losses'][-20:]):.3f}"
+            rows.append(
+                [precision, name, final, f"{gap:.1e}", duration(run["step_seconds"]), megabytes(run["peak_bytes"])]
+            )
+    yield table(["precision", "back end", "loss, last 20 steps", "largest gap", "step", "peak MB"], rows)
+
+
+def main(root: Path = ROOT) -> None:
+    sections = [
+        "# Results\n\nWritten by `python -m benchmarks.report` from `benchmarks/results/`. A ratio is the "
+        "peer's median time over mmkernels' in one interleaved run, so below 1x mmkernels loses. "
+        "[benchmarks.md](benchmarks.md) has the method."
+    ]
+    headlines = []
+    for path in sorted(RESULTS.glob("*.jsonl")):
+        found = journal.read(path)
+        machine, entries = found.pop("machine"), [entry for entry in found.values() if entry["outcome"] == "passed"]
+        sections += speed_section(machine, entries)
+        rows = headline(entries)
+        charts.speedups(rows, machine["hardware"], root / f"docs/{path.stem}.png")
+        cells = [[work, dtype, f"{ratio(a)} {today}", f"{ratio(b)} {best}"] for work, dtype, today, a, best, b in rows]
+        header = [f"On {machine['hardware']}", "dtype", "against what users run", "against the fastest peer"]
+        headlines.append(f"{table(header, cells)}\n\n![Speed against stock and the fastest peer](docs/{path.stem}.png)")
+    sections += evidence_section(json.loads((RESULTS / "evidence.json").read_bytes()), root)
+    sections += parity_section(json.loads((RESULTS / "parity.json").read_bytes()), root)
+    (root / "docs/results.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    before, _, after = (root / "README.md").read_text(encoding="utf-8").split("<!-- headline -->")
+    marked = "\n".join(("<!-- headline -->", "\n\n".join(headlines), "<!-- headline -->"))
+    (root / "README.md").write_text(before + marked + after, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
