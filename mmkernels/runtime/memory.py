@@ -16,7 +16,7 @@ def with_peak_memory(function: Callable[[], Result], device: torch.device | str)
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         return function(), torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or it reports the missing GPU as an error
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own status lines
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         result = function()
     assert profile.kineto_results is not None
