@@ -16,6 +16,7 @@ from benchmarks.machine import DEVICE
 from benchmarks.timing import OURS, race, tolerance_for
 from mmkernels.hf.overrides import override
 from mmkernels.nn.plain import fast_linear
+from mmkernels.runtime import gemm
 from mmkernels.training.assemble import assemble
 
 
@@ -118,6 +119,8 @@ def test_decode(benchmark: Any, context: int, dtype: torch.dtype) -> None:
 
 def test_training_step(benchmark: Any, dtype: torch.dtype) -> None:
     """Forward and backward of the reference model with window 2 and experts, in the phase that trains everything."""
+    if not ON_GPU and dtype not in gemm.NATIVE_DTYPES:
+        pytest.skip("without instructions for this type, one stock step takes minutes")
     base, views = models.reference(dtype), 13 if ON_GPU else 1
     mmkernels.patch(base.train(), merge_window=2, visual_experts=True)
     if ON_GPU:

@@ -93,7 +93,11 @@ def race(
         for name in others:
             times[name].append(seconds(ready[name]))
 
-    benchmark.pedantic(ready[first], setup=time_others, rounds=min(max(round(SECONDS_PER_CASE / one_round), 5), 200))
+    benchmark.pedantic(
+        ready[first],
+        setup=time_others,
+        rounds=min(max(round(SECONDS_PER_CASE / one_round), 5 if one_round < 10 else 3), 200),
+    )
     medians = {first: benchmark.stats.stats.median} | {name: statistics.median(times[name]) for name in others}
     benchmark.extra_info.update(facts, seconds=medians, peak_bytes=peaks, absent=absent)
     if graphs and DEVICE == "cuda":

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <stdexcept>
 #include <string>
@@ -93,9 +94,18 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+void prefer_huge_pages([[maybe_unused]] size_t address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kPage = size_t{2} << 20;
+  const size_t first = (address + kPage - 1) / kPage * kPage, end = (address + bytes) / kPage * kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // only a hint
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", &instruction_sets, "The builds this CPU can run, fastest last.");
+  module.def("prefer_huge_pages", &prefer_huge_pages);
   module.def("open_kernels", &open_kernels, "Load one build and return its kernels by name.");
 }

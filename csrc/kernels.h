@@ -44,6 +44,7 @@ struct ThreadPool {
   X(route, In visual_mask, Out order, Out text_count)                                                                \
   X(gather_rows, In source, In rows, Out gathered)                                                                   \
   X(scatter_rows, In source, In rows, Out scattered, In cos, In sin, bool transposed)                                \
+  X(short_linear, In x, In weight, In bias, Out out)                                                                 \
   X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,  \
     Out tokens)                                                                                                      \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \

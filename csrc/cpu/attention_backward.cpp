@@ -170,14 +170,7 @@ class Backward {
           constexpr int kVectors = decltype(vectors)::value;
           Vec tile[kTileRows][kVectors];
           multiply<T>(tile, rows + j * kRowWords, kRowWords, 1, columns + d, pitch, ceil_div(queries, kPerWord<T>));
-          MMK_UNROLL
-          for (int i = 0; i < kTileRows; ++i) {
-            MMK_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              float* total = totals + (j + i) * pitch + d + v * kLanes;
-              store(total, load(total) + tile[i][v]);
-            }
-          }
+          add_tile(tile, totals + j * pitch + d, pitch);
         }
         d += vectors() * kLanes;
       });

@@ -13,6 +13,7 @@ from mmkernels.ops.add_norm.op import add_layer_norm
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim
 from mmkernels.ops.dense.op import linear
 from mmkernels.ops.rope.op import apply_rope
+from mmkernels.runtime import gemm
 
 _ACTIVATIONS = {
     "GELUActivation": "gelu",
@@ -111,6 +112,26 @@ def _mlp(mlp: Any, stock: Any, names: tuple[str, str, str], hidden_state: Tensor
     if is_plain(first):
         return second(bias_activation(linear(hidden_state, first.weight), first.bias, kind))
     return second(bias_activation(first(hidden_state), None, kind))
+
+
+def embed_patches(convolution: Any, stock: Any, input: Tensor) -> Tensor:
+    """A patch embedding as a matrix product. Without instructions for a 16-bit type, torch's convolution crawls."""
+    weight = convolution.weight
+    if not input.is_cpu or input.dtype in gemm.NATIVE_DTYPES or input.dim() != 4 or type(weight) is not nn.Parameter:
+        return stock(input)
+    height, width = convolution.kernel_size
+    patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
+    return linear(patches, weight.flatten(1), convolution.bias).permute(0, 3, 1, 2)
+
+
+def is_patch_embedding(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Conv2d
+        and "forward" not in vars(module)
+        and module.stride == module.kernel_size
+        and module.padding in ("valid", (0, 0))
+        and (module.dilation, module.groups) == ((1, 1), 1)
+    )
 
 
 def _layer_scale(layer: Any, branch: int, update: Tensor) -> Tensor:

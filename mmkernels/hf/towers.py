@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mmkernels.hf.overrides import override, override_by_keyword
 from mmkernels.hf.replay import Replayer, may_replay
 from mmkernels.hf.scope import call_with, scope
-from mmkernels.hf.tower_layers import fuse_layer
+from mmkernels.hf.tower_layers import embed_patches, fuse_layer, is_patch_embedding
 from mmkernels.ops.inject.op import inject_prefix
 
 
@@ -62,6 +62,8 @@ def fuse_tower(tower: Any, prompt_cls: bool) -> tuple[int, int]:
     heads = config.num_heads if hasattr(config, "num_heads") else config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     fused = sum(fuse_layer(layer, index, head_dim) for index, layer in enumerate(layers))
+    for convolution in filter(is_patch_embedding, tower.modules()):
+        override(convolution, "forward", embed_patches)
     adds_token = prompt_cls and kind.cls is None
     override(tower, "forward", _run_tower, kind, len(layers), adds_token, Replayer())
     if prompt_cls and kind.cls is not None:

@@ -46,6 +46,14 @@ def _describe(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), _DTYPE_CODES.get(tensor.dtype, _OTHER_DTYPE), tensor.shape, strides, room, tensor
 
 
+def prepare_output(tensor: Tensor) -> None:
+    """malloc maps a block this large afresh, and faulting it in by 4 KB pages takes longer than the kernel runs."""
+    if tensor.nbytes >= 2**25:
+        from mmkernels._native import _C
+
+        _C.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+
+
 def rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 

@@ -117,6 +117,9 @@ class Op:
                 buffer.zero_()
             return outputs
         module = MODULES[device_type]
+        if module == "cpu":
+            for buffer in buffers:
+                native.prepare_output(buffer)
         _kernel(self.package, module, self.name)(*args, *buffers)
         backends.record(self.name, "gpu" if module == "gpu" else f"cpu/{native.instruction_set}")
         return outputs

@@ -7,6 +7,8 @@ import torch
 import transformers as hf
 
 import mmkernels
+from mmkernels.runtime import gemm
+from mmkernels.runtime.accuracy import excess_errors
 from tests.support import models
 from tests.support.models import FAMILIES, TOWERS, assert_same, build, conversation, encode, picture, sample_batch
 
@@ -96,6 +98,16 @@ def test_bare_towers(tower, device):
     )
     for actual, expected in zip(*[(out.last_hidden_state, *out.hidden_states) for out in outputs], strict=True):
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("tower", ["clip", "siglip", "dinov2"])
+def test_towers_in_bf16_on_a_cpu_without_it(tower, monkeypatch):
+    monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
+    stock = models.randomize(hf.AutoModel.from_config(TOWERS[tower]())).bfloat16()
+    model, exact, pixels = copy.deepcopy(stock), copy.deepcopy(stock).double(), torch.randn(4, 3, 24, 24).bfloat16()
+    mmkernels.patch(model)
+    outputs = [each(pixels.to(each.dtype)).last_hidden_state for each in (model, stock, exact)]
+    assert not list(excess_errors("the output", *outputs, 2))
 
 
 def test_attention_weights_and_dropout_take_the_stock_path():

@@ -64,7 +64,12 @@ def test_route(back_end, shape):
 
 @pytest.mark.parametrize(
     ("shape", "depth", "width", "biases"),
-    [((2, 70), 64, 128, (True, True)), ((1, 33), 37, 21, (False, True)), ((3, 180), 72, 264, (False, False))],
+    [
+        ((2, 70), 64, 128, (True, True)),
+        ((1, 33), 37, 21, (False, True)),
+        ((3, 180), 72, 264, (False, False)),
+        ((1, 900), 300, 50, (True, False)),
+    ],
 )
 def test_linear(back_end, dtype, shape, depth, width, biases):
     check_linear(back_end, linear_inputs(back_end, make_mask(back_end, *shape), depth, width, dtype, biases))

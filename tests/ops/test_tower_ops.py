@@ -73,7 +73,7 @@ def test_dense_qkv(back_end, dtype):
 def test_linear_on_every_cpu_gemm(back_end, dtype, onednn, layout, monkeypatch):
     monkeypatch.setattr(gemm, "PREFER_ONEDNN", onednn)
     monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
-    inputs = [relayout(back_end.randn(*shape, dtype=dtype), layout) for shape in ((2, 30, 48), (40, 48), (40,))]
+    inputs = [relayout(back_end.randn(*shape, dtype=dtype), layout) for shape in ((2, 60, 72), (80, 72), (80,))]
     check_op(back_end, linear, F.linear, inputs, ())
 
 

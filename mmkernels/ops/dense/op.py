@@ -11,6 +11,8 @@ from mmkernels.runtime import backends, gemm, gpu
 from mmkernels.runtime.checks import check_rows, check_tensor
 from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
+_LEAST_WORK = 2**19  # multiplications; below this the detour costs more than it saves
+
 
 class _CpuLinear(torch.autograd.Function):
     """Library calls only, so torch.compile traces through it and its output needs no copy."""
@@ -38,11 +40,13 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another of torch's CPU GEMMs where that is faster."""
-    if x.is_cpu and x.numel() > gemm.FEW_ROWS * x.shape[-1] and backends.use_kernels(x):
+    size = x.numel()
+    if size > gemm.FEW_ROWS * x.shape[-1] and x.is_cpu and size * weight.shape[0] >= _LEAST_WORK:
         dtype = autocast_dtype(x)
-        if gemm.beats_default(dtype or x.dtype) and (dtype or x.dtype == weight.dtype):
+        if gemm.beats_default(dtype or x.dtype) and (dtype or x.dtype == weight.dtype) and backends.use_kernels(x):
             x, weight, bias = cast_down(dtype or x.dtype, (x, weight, bias))
-            return _CpuLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
+            product = _CpuLinear.apply if torch.is_grad_enabled() else _product
+            return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
     return torch.nn.functional.linear(x, weight, bias)
 
 

@@ -12,6 +12,7 @@ from mmkernels.ops.routed.arguments import Projection, split_qkv
 from mmkernels.runtime import gemm, native
 
 _NO_ROPE = (None, None)
+_SHORT = 512  # rows; up to here a library GEMM spends much of its time repacking the weight
 
 
 def route(visual_mask: Tensor, order: Tensor, text_count: Tensor) -> None:
@@ -38,6 +39,15 @@ def _scatter(source: Tensor, rows: Tensor, tokens: Tensor, angles: Sequence[Tens
     native.call("scatter_rows", source, rows, tokens.flatten(0, 1), *angles, False)
 
 
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Measured with AVX2 only, so other CPUs keep the library.
+    if rows.dtype != torch.float32 or not gemm.FEW_ROWS < rows.shape[0] <= _SHORT or native.instruction_set != "avx2":
+        return gemm.linear(rows, weight, bias)
+    out = rows.new_empty(rows.shape[0], weight.shape[0])
+    native.call("short_linear", rows, weight, bias, out)
+    return out
+
+
 def _project(
     x: Tensor, experts: Sequence[Tensor], projections: Sequence[Projection], outputs: Sequence[Tensor], angles: Any
 ) -> None:
@@ -46,7 +56,7 @@ def _project(
             gathered = _gather(x, rows)
             for i, (projection, output) in enumerate(zip(projections, outputs, strict=True)):
                 weight, bias = projection[:2][expert], projection[2:][expert]
-                _scatter(gemm.linear(gathered, weight, bias), rows, output, angles if i < 2 else _NO_ROPE)
+                _scatter(_linear(gathered, weight, bias), rows, output, angles if i < 2 else _NO_ROPE)
 
 
 def routed_linear(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> None:

@@ -1,0 +1,139 @@
+// The matrix micro-kernel. One operand is a panel, with a token in each SIMD lane; the other is broadcast from plain
+// rows.
+//
+// Operands are arrays of 4-byte words. A word is one float or, where the CPU has a bfloat16 dot product, two bfloat16
+// values that are neighbours along the dimension being summed.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace mmk {
+
+// The register tile is kTileRows x kPanelVectors: 24 of 32 registers, or 12 of 16.
+#if defined(MMK_AVX512) || defined(__aarch64__)
+constexpr int kTileRows = 8;
+#else
+constexpr int kTileRows = 4;
+#endif
+constexpr int kPanelVectors = 3;
+constexpr int kPanel = kPanelVectors * kLanes;  // tokens that are worked on together
+
+template <class T>
+constexpr int kPerWord = kHasPairDot && std::is_same_v<T, BFloat16> ? 2 : 1;
+
+// Calls f with the vector count as a compile-time constant.
+template <class F>
+MMK_INLINE void with_vectors(int64_t vectors, F f) {
+  if (vectors >= 3) return f(std::integral_constant<int, 3>{});
+  if (vectors == 2) return f(std::integral_constant<int, 2>{});
+  f(std::integral_constant<int, 1>{});
+}
+
+template <class T>
+MMK_INLINE Vec multiply_add(Vec total, Vec a, Vec b) {
+  if constexpr (kPerWord<T> == 2) {
+    return pair_dot(total, a, b);
+  } else {
+    return total + a * b;
+  }
+}
+
+// tile[i][lane] = the sum over s of a[i * a_row + s * a_step] * b[s * b_step + lane]
+template <class T, int kVectors>
+MMK_INLINE void multiply(Vec (&tile)[kTileRows][kVectors], const float* a, int64_t a_row, int64_t a_step,
+                         const float* b, int64_t b_step, int64_t steps) {
+  MMK_UNROLL
+  for (int i = 0; i < kTileRows; ++i) {
+    MMK_UNROLL
+    for (int v = 0; v < kVectors; ++v) tile[i][v] = Vec{};
+  }
+  _Pragma("GCC unroll 4") for (int64_t s = 0; s < steps; ++s, a += a_step, b += b_step) {
+    Vec columns[kVectors];
+    MMK_UNROLL
+    for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
+    MMK_UNROLL
+    for (int i = 0; i < kTileRows; ++i) {
+      uint32_t word;  // read as bits: a pair of bfloat16 values is not a number to compute with
+      std::memcpy(&word, a + i * a_row, sizeof word);
+      const Vec factor = (Vec)(Bits{} + word);
+      MMK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        tile[i][v] = multiply_add<T>(tile[i][v], factor, columns[v]);
+      }
+    }
+  }
+}
+
+template <int kVectors>
+MMK_INLINE void add_tile(const Vec (&tile)[kTileRows][kVectors], float* totals, int64_t pitch) {
+  MMK_UNROLL
+  for (int i = 0; i < kTileRows; ++i) {
+    MMK_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* total = totals + i * pitch + v * kLanes;
+      store(total, load(total) + tile[i][v]);
+    }
+  }
+}
+
+// The rows of one head of a [B, heads, S, D] tensor, or of any matrix.
+template <class T>
+struct Head {
+  Head(In tensor, int64_t batch, int64_t head)
+      : data(tensor.at<T>(batch, head)), stride(tensor.stride[2]), dim(tensor.size[3]) {}
+
+  Head(T* data, int64_t stride, int64_t dim) : data(data), stride(stride), dim(dim) {}
+
+  T* operator[](int64_t token) const { return data + token * stride; }
+
+  T* data;
+  int64_t stride, dim;
+};
+
+// `count` words of a row, from word `first` on.
+template <class T>
+MMK_INLINE Vec load_words(const T* row, int64_t first, int count) {
+  if constexpr (kPerWord<T> == 2) {
+    return load(reinterpret_cast<const float*>(row) + first, count);
+  } else {
+    return load(row + first, count);
+  }
+}
+
+// panel[w][lane] = word w of token first + lane, and zero in the spare lanes of the last vector.
+template <class T>
+void pack_panel(Head<T> head, int64_t first, int64_t count, float* panel) {
+  for (int64_t lane = 0; lane < count; lane += kLanes) {
+    for_vectors(head.dim / kPerWord<T>, [&](int64_t w, int words) MMK_LAMBDA_INLINE {
+      Vec block[kLanes];
+      MMK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        block[i] = lane + i < count ? load_words(head[first + lane + i], w, words) : Vec{};
+      }
+      transpose(block);
+      for (int i = 0; i < words; ++i) store(panel + (w + i) * kPanel + lane, block[i]);
+    });
+  }
+}
+
+// Token first + lane = column `lane` of the fp32 panel [D][kPanel], times factors[lane / kLanes].
+template <class T>
+void unpack_panel(const float* panel, const Vec* factors, Head<T> head, int64_t first, int64_t count) {
+  for (int64_t lane = 0; lane < count; lane += kLanes) {
+    for_vectors(head.dim, [&](int64_t d, int dims) MMK_LAMBDA_INLINE {
+      Vec block[kLanes];
+      MMK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        block[i] = i < dims ? load(panel + (d + i) * kPanel + lane) * factors[lane / kLanes] : Vec{};
+      }
+      transpose(block);
+      for (int i = 0; i < std::min<int64_t>(kLanes, count - lane); ++i) {
+        store(head[first + lane + i] + d, block[i], dims);
+      }
+    });
+  }
+}
+
+}  // namespace mmk
