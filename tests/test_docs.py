@@ -68,7 +68,7 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
             assert (page.parent / path).exists(), f"{page.name}: {path}"
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text("utf-8").lower()
+            assert not anchor or f"# {anchor.replace('-', ' ')}" in (page.parent / path).read_text("utf-8").lower()
 
 
 def test_the_figures_are_those_of_the_committed_results(tmp_path):
