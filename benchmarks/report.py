@@ -116,9 +116,13 @@ def speed_section(machine: Entry, entries: list[Entry]) -> Iterator[str]:
             yield f"### {title}\n\n" + race_table(found, describe)
             if graphed := [entry for entry in found if "cold_graph_seconds" in entry]:
                 yield "As CUDA graphs with a cold cache:\n\n" + race_table(graphed, describe, "cold_graph_seconds")
+    for entry in named(entries, "test_smolvlm_prefill"):
+        if alone := entry["seconds"].get(f"{OURS}, its choice of GEMM alone"):
+            gains = ratio(entry["seconds"]["stock"] / alone), ratio(speedup(entry, ["stock"]))
+            yield "In the prefill ({}), the choice of GEMM alone gives {} of the {}.".format(case_of(entry), *gains)
     for entry in named(entries, "test_training_step"):
         ours, stock = entry["saved_bytes"].values()
-        yield f"Activations kept for backward in {case_of(entry)}: {megabytes(ours)} MB, against {megabytes(stock)} MB."
+        yield f"The {case_of(entry)} training step keeps {megabytes(ours)} MB of activations; stock, {megabytes(stock)}."
     for test, title in COST_TABLES.items():
         for entry in named(entries, test):
             first = next(iter(entry["seconds"].values()))

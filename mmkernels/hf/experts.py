@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from mmkernels.hf.configs import model_type
 from mmkernels.hf.options import Options
 from mmkernels.hf.overrides import has_stock_forward, override_by_keyword
 from mmkernels.nn.plain import linear_from
@@ -92,7 +93,7 @@ def _attend(attention: Any, stock: Any, eager: Any, inputs: dict[str, Any]) -> t
         k, v = cache.update(k, v, attention.layer_idx)
 
     config = attention.config
-    if hasattr(attention, "sliding_window") or config.model_type == "mistral":
+    if hasattr(attention, "sliding_window") or model_type(config) == "mistral":
         inputs["sliding_window"] = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
     dropout = attention.attention_dropout if attention.training else 0.0
     interface = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)

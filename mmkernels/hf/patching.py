@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
 from mmkernels.hf import experts, forwards, positions, processors, saving, towers
+from mmkernels.hf.configs import model_type
 from mmkernels.hf.families import FAMILIES
 from mmkernels.hf.families.base import Family
 from mmkernels.hf.forwards import STATE
@@ -110,7 +111,7 @@ def _unwrap(model: nn.Module) -> Any:
 
 
 def _new_family(model: Any) -> Family:
-    kind = model.config.model_type
+    kind = model_type(model.config)
     if kind not in FAMILIES:
         raise ValueError(
             f"{type(model).__name__} (model type {kind!r}) is not supported; the supported types are "
@@ -142,13 +143,15 @@ def _check(model: Any, processor: Any, family: Family, before: Options, options:
                 f"the tower {type(tower).__name__} is not supported; these are: {', '.join(towers.TOWERS)}"
             )
     if options.methods:
-        kind = family.language_model(base).config.model_type
+        kind = model_type(family.language_model(base).config)
         if kind not in experts.LANGUAGE_MODELS:
             raise ValueError(
                 f"the language model type {kind!r} is not supported; these are: {', '.join(experts.LANGUAGE_MODELS)}"
             )
     if options.labelled_loss and model.get_output_embeddings() is None:
         raise ValueError(f"labelled_loss needs a model with an LM head, got {type(model).__name__}")
+    if options.labelled_loss and getattr(model.config, "final_logit_softcapping", None):
+        raise ValueError("labelled_loss does not support final_logit_softcapping")
     if (options.expert_output or options.expert_rank is not None) and not options.visual_experts:
         raise ValueError("expert_output and expert_rank need visual_experts=True")
     if processor is not None and family.inputs and not isinstance(processor, ProcessorMixin):

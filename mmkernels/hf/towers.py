@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mmkernels.hf.configs import model_type
 from mmkernels.hf.overrides import override, override_by_keyword
 from mmkernels.hf.replay import Replayer, may_replay
 from mmkernels.hf.scope import call_with, scope
@@ -34,12 +35,12 @@ TOWERS = {
 
 
 def is_tower(module: nn.Module) -> bool:
-    kind = TOWERS.get(getattr(getattr(module, "config", None), "model_type", ""))
+    kind = TOWERS.get(model_type(getattr(module, "config", None)))
     return kind is not None and hasattr(module, kind.layers.split(".")[0])
 
 
 def describe(tower: Any) -> Tower:
-    return TOWERS[tower.config.model_type]
+    return TOWERS[model_type(tower.config)]
 
 
 def initial_prefix(tower: Any) -> Tensor:
@@ -79,7 +80,7 @@ def _run_tower(
     wanted = scope.feature_layers
     depth = count if wanted is None else max([index % (count + 1) for index in wanted])
     attentions = bool(kwargs.get("output_attentions", tower.config.output_attentions))
-    values = {"depth": depth, "keys_only": kind.keys_only, "wants_attentions": attentions}
+    values = {"depth": depth if depth < count else None, "keys_only": kind.keys_only, "wants_attentions": attentions}
     pixels = args[0] if args else kwargs.get("pixel_values")
     # A mask of patches makes transformers read values back, which a graph can't hold.
     if may_replay(pixels) and not kind.keys_only and kind.layers != "blocks" and kwargs.get("attention_mask") is None:

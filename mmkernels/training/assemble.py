@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers as hf
 
+from mmkernels.hf.configs import model_type
 from mmkernels.hf.experts import LANGUAGE_MODELS
 from mmkernels.hf.towers import TOWERS
 from mmkernels.training.model import Reference, ReferenceConfig, ReferenceModel, new_projector
@@ -46,8 +47,8 @@ def offline_spec(name: str) -> ModelSpec:
 def _load(source: Any, kinds: Any, auto: Any, part: str, dtype: torch.dtype) -> Any:
     config = hf.AutoConfig.from_pretrained(source) if isinstance(source, str) else source.from_dict(source.to_dict())
     config = getattr(config, part, config)  # one half of a CLIP
-    if config.model_type not in kinds:
-        raise ValueError(f"the model type {config.model_type!r} is not supported here; these are: {', '.join(kinds)}")
+    if model_type(config) not in kinds:
+        raise ValueError(f"the model type {model_type(config)!r} is not supported here; these are: {', '.join(kinds)}")
     return (
         auto.from_pretrained(source, config=config, dtype=dtype)
         if isinstance(source, str)
@@ -80,7 +81,7 @@ def assemble(
         for layer in (llm.get_input_embeddings(), llm.get_output_embeddings()):  # new rows must not win the softmax
             layer.weight.data[len(tokenizer) - 1 :] = layer.weight.data[: len(tokenizer) - 1].mean(0)
 
-    any_size, size = tower.config.model_type.startswith("dinov2"), tower.config.image_size
+    any_size, size = model_type(tower.config).startswith("dinov2"), tower.config.image_size
     own_tile = 336 if any_size else size if isinstance(size, int) else size[0]
     if not any_size and spec.tile not in (None, own_tile):
         raise ValueError(f"this tower takes tiles of {own_tile} pixels, got tile={spec.tile}")
@@ -89,7 +90,7 @@ def assemble(
         text_config=llm.config,
         image_token_index=tokenizer.convert_tokens_to_ids(IMAGE),
         vision_feature_layer=spec.feature_layer,
-        vision_feature_select_strategy="full" if TOWERS[tower.config.model_type].cls is None else "default",
+        vision_feature_select_strategy="full" if TOWERS[model_type(tower.config)].cls is None else "default",
         tie_word_embeddings=llm.config.tie_word_embeddings,
         tile=spec.tile or own_tile,
         projector=spec.projector,

@@ -68,14 +68,18 @@ def _files(names: Any, key: str, root: Path) -> list[Path]:
     return paths
 
 
+def _role(turn: dict[str, Any]) -> str | None:
+    return _ROLES.get(str(turn.get("from")).strip().lower())
+
+
 def _sample(where: str, record: Any, root: Path) -> Sample:
     turns = record.get("conversations") if isinstance(record, dict) else None
     if not isinstance(turns, list) or not turns:
         raise ValueError('a record must be an object with a list of "conversations"')
     for turn in turns:
-        if not isinstance(turn, dict) or str(turn.get("from")) not in _ROLES or not isinstance(turn.get("value"), str):
+        if not isinstance(turn, dict) or _role(turn) is None or not isinstance(turn.get("value"), str):
             raise ValueError(f'each turn needs "from" (human, gpt or system) and a text "value", got {turn!r:.80}')
-    roles, texts = [_ROLES[turn["from"]] for turn in turns], [turn["value"] for turn in turns]
+    roles, texts = [str(_role(turn)) for turn in turns], [turn["value"] for turn in turns]
     first = int(roles[0] == "system")
     if not roles[first:] or roles[first:] != ["user", "assistant"] * (len(roles[first:]) // 2):
         raise ValueError(f"turns must alternate from human to gpt and end with gpt, got {', '.join(roles)}")

@@ -186,6 +186,11 @@ def test_trained_weights_are_not_dropped_unasked(options):
         (lambda: build("llava")[0], {"visual_experts": True, "prompt_cls": True, "adapter_depth": 0}, "depth must be"),
         (lambda: build("llava")[0], {"expert_rank": 4}, "need visual_experts"),
         (lambda: hf.AutoModel.from_config(models.TOWERS["vit"]()), {"merge_window": 2}, "no projector"),
+        (
+            lambda: hf.Gemma3ForCausalLM(models.text_config("gemma3_text", final_logit_softcapping=5.0)),
+            {"labelled_loss": True},
+            "softcapping",
+        ),
         (lambda: hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=8)), {}, "'gpt2'.* is not supported"),
     ],
 )

@@ -121,7 +121,7 @@ def _idefics3(name="Idefics3"):
         ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"]
     )
     config = getattr(hf, f"{name}Config")(
-        vision_config=TOWER | PIXELS,
+        vision_config=TOWER | PIXELS | {"model_type": "idefics3"},  # as the published files have it
         text_config=text_config("llama"),
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,

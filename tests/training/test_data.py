@@ -49,6 +49,7 @@ def answers(processor, batch):
         lambda text: text.replace("\n", "\r\n"),
         lambda text: "\n \n" + text.replace("\n", "\n\n"),
         lambda text: text.rstrip(),
+        lambda text: text.replace('"human"', '"Human "'),
         lambda text: json.dumps(RECORDS),
         lambda text: "\ufeff\r\n" + json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
     ],

@@ -3,6 +3,7 @@ from typing import Any, ClassVar
 
 from PIL import Image, ImageOps
 
+from mmkernels.hf.configs import model_type
 from mmkernels.hf.families.base import Family
 from mmkernels.hf.towers import TOWERS
 
@@ -13,12 +14,12 @@ class Llava(Family):
 
     def kept_prefix(self) -> int:
         tower = self.config.vision_config
-        leading = (TOWERS[tower.model_type].cls is not None) + getattr(tower, "num_register_tokens", 0)
+        leading = (TOWERS[model_type(tower)].cls is not None) + getattr(tower, "num_register_tokens", 0)
         return max(leading - (self.config.vision_feature_select_strategy == "default"), 0)
 
     def shown_part(self, image: Image.Image) -> Image.Image:
         """LLaVA itself crops the centre. The families built on it resize the whole image."""
-        return ImageOps.fit(image, (min(image.size),) * 2) if self.config.model_type == "llava" else image
+        return ImageOps.fit(image, (min(image.size),) * 2) if model_type(self.config) == "llava" else image
 
     def feature_layers(self, inputs: dict[str, Any]) -> Sequence[int] | None:
         layers = inputs.get("vision_feature_layer")
