@@ -122,7 +122,7 @@ def speed_section(machine: Entry, entries: list[Entry]) -> Iterator[str]:
             yield "In the prefill ({}), the choice of GEMM alone gives {} of the {}.".format(case_of(entry), *gains)
     for entry in named(entries, "test_training_step"):
         ours, stock = entry["saved_bytes"].values()
-        yield f"The {case_of(entry)} training step keeps {megabytes(ours)} MB of activations; stock, {megabytes(stock)}."
+        yield f"The {case_of(entry)} step keeps {megabytes(ours)} MB of activations; stock, {megabytes(stock)}."
     for test, title in COST_TABLES.items():
         for entry in named(entries, test):
             first = next(iter(entry["seconds"].values()))

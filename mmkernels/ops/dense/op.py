@@ -62,6 +62,8 @@ def _check(x: Tensor, *parameters: Any) -> None:
     check_rows("x", x)
     for name, weight, bias in zip("qkv", parameters[::2], parameters[1::2], strict=True):
         check_tensor(f"the {name} weight", weight, ("N", x.shape[2]), x)
+        if weight.shape[0] == 0:
+            raise ValueError(f"the {name} weight must have at least one row, got shape {list(weight.shape)}")
         if bias is not None:
             check_tensor(f"the {name} bias", bias, weight.shape[:1], x)
 

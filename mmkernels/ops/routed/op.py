@@ -12,7 +12,7 @@ from mmkernels.ops.rope import reference as rope_reference
 from mmkernels.ops.routed import reference
 from mmkernels.ops.routed.arguments import Biases, Projection, split_qkv
 from mmkernels.ops.routed.plan import RoutingPlan, check_plan
-from mmkernels.runtime.checks import as_int, check_tensor
+from mmkernels.runtime.checks import as_int, check_rows, check_tensor
 from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
 Norm = Callable[[Tensor], Tensor]
@@ -139,6 +139,7 @@ def _check_grads(grads: list[Tensor], order: Tensor, text_count: Tensor) -> None
         raise ValueError(f"grads must hold 1 to 3 tensors, got {len(grads)}")
     for grad in grads:
         check_tensor("each of grads", grad, ("B", "T", "N"), grads[0])
+        check_rows("each of grads", grad)
         check_plan(grad, order, text_count)
 
 
@@ -148,6 +149,7 @@ def _check_input_grad(
     _check_grads(grads, order, text_count)
     for grad, *weights in zip(grads, text_weights, visual_weights, strict=True):
         check_tensor("the first weight", text_weights[0], ("N", "K"), grad)
+        check_rows("the first weight", text_weights[0])
         for weight in weights:
             check_tensor("each weight", weight, (grad.shape[2], text_weights[0].shape[1]), grad)
 
@@ -155,6 +157,7 @@ def _check_input_grad(
 def _check_weight_grad(grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool) -> None:
     _check_grads(grads, order, text_count)
     check_tensor("x", x, (*order.shape, "K"), grads[0])
+    check_rows("x", x)
 
 
 def _allocate_output(x: Tensor, weight: Tensor) -> Tensor:
