@@ -46,7 +46,7 @@ def test_the_recipe_and_data_samples_train(tmp_path):
 
 def test_the_support_table():
     rows = re.findall(
-        r"^\| [^|]+ \| `(\w+)` \| (\w+) \| (\w+) \| (\w+) \| (\w+) \|$",
+        r"^\| [^|]+ \| `(\w+)` \| (yes|no) \| (\w+) \| (\w+) \| (\w+) \|$",
         (ROOT / "docs/patching.md").read_text("utf-8"),
         re.M,
     )
