@@ -42,7 +42,7 @@ def test_offline_demo(capsys, tmp_path):
 def test_real_demo(capsys):
     rows = demo_rows(capsys)
     check_demo(*rows)
-    assert "suit" in rows[0][1]
+    assert "orange" in rows[0][1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
