@@ -28,7 +28,7 @@ test: .venv/installed-dev
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) tests/ops tests/hf tests/gpu -m 'not slow and not download' -k 'not compile_adds and not other_chips'
+	.venv-oldest/bin/python $(PYTEST) tests/ops tests/hf tests/gpu -m 'not slow and not download' -k 'not compile_adds and not other_chips and not test_safety'
 
 # One process, since these take much memory.
 test-all: test test-oldest

@@ -1,6 +1,7 @@
 """Two real processes on gloo. Rank 0 sees only text while rank 1 has an image."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -101,5 +102,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     (data_parallel if sys.argv[1] in ("ddp", "fsdp2") else tensor_parallel)(sys.argv[1])
-    print("matched")
-    dist.destroy_process_group()
+    print("matched", flush=True)
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort the interpreter's shutdown

@@ -33,6 +33,9 @@ def snapshot(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_save_and_load(family, tmp_path):
     model, processor = trained(family)
+    # Start from AutoProcessor, as users do: it may choose another resize back end than the class built by hand.
+    processor.save_pretrained(tmp_path / "start")
+    mmkernels.patch(model, processor := hf.AutoProcessor.from_pretrained(tmp_path / "start"))
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.bin"))
