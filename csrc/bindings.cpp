@@ -10,36 +10,11 @@
 #include <tuple>
 
 #include "kernels.h"
+#include "tensor_caster.h"
 
 namespace py = pybind11;
 
 namespace pybind11::detail {
-
-// None, or (address, dtype code, sizes, strides, elements left in the storage, owner).
-template <>
-struct type_caster<mmk::Tensor> {
-  PYBIND11_TYPE_CASTER(mmk::Tensor, const_name("tuple | None"));
-
-  bool load(handle source, bool) {
-    if (source.is_none()) return true;
-    const auto [address, dtype, sizes, strides, room, owner] =
-        source.cast<std::tuple<size_t, int, tuple, tuple, int64_t, object>>();
-    if (sizes.size() > std::size(value.size)) return false;
-    value.data = reinterpret_cast<void*>(address);
-    value.dtype = static_cast<mmk::DType>(dtype);
-    int64_t last = 0;
-    bool empty = false;
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      value.size[i] = sizes[i].cast<int64_t>();
-      value.stride[i] = strides[i].cast<int64_t>();
-      last += (value.size[i] - 1) * value.stride[i];
-      empty |= value.size[i] == 0;
-    }
-    // FSDP and offloading free a tensor's storage and leave its shape.
-    if (!empty && last >= room) throw value_error("a tensor's storage was freed or shrunk, and no longer holds it");
-    return true;
-  }
-};
 
 template <>
 struct type_caster<mmk::GridRun> {
@@ -63,7 +38,8 @@ void* find_symbol(const std::string& library, const char* name) {
   return symbol;
 }
 
-py::dict open_kernels(const std::string& library, const std::string& libtorch_cpu) {
+py::dict open_kernels(const std::string& library, const std::string& libtorch_cpu, const py::capsule& exchange) {
+  mmk::dlpack::connect(exchange);
   mmk::ThreadPool pool;
   pool.parallel_for = reinterpret_cast<decltype(pool.parallel_for)>(find_symbol(libtorch_cpu, "torch_parallel_for"));
   pool.get_num_threads =

@@ -11,7 +11,7 @@ namespace mmk {
 
 enum class DType { kFloat32, kFloat16, kBFloat16, kOther };
 
-// A borrowed tensor whose last dimension is dense. `data` is null for an absent optional one.
+// A borrowed tensor. `data` is null for an absent optional one.
 struct Tensor {
   void* data = nullptr;
   DType dtype = DType::kOther;
@@ -26,8 +26,23 @@ struct Tensor {
   }
 };
 
-using In = const Tensor&;
-using Out = const Tensor&;
+enum class Layout {
+  kAsGiven,  // the last dimension is dense
+  kRows,     // and all others are flattened into one
+  kMatrix,   // as kRows, but a matrix may have its first dimension dense instead
+};
+
+// A tensor as a kernel wants it from the bindings.
+template <Layout kLayout, bool kIsOutput>
+struct Argument : Tensor {};
+
+using Input = Argument<Layout::kAsGiven, false>;
+using Matrix = Argument<Layout::kMatrix, false>;
+using OutputRows = Argument<Layout::kRows, true>;
+using In = const Input&;
+using Out = const Argument<Layout::kAsGiven, true>&;
+using InRows = const Argument<Layout::kRows, false>&;
+using OutRows = const OutputRows&;
 
 // torch's stable C entry points for its thread pool.
 struct ThreadPool {
@@ -42,16 +57,19 @@ struct ThreadPool {
   X(merge_forward, In x, Out merged, const std::vector<GridRun>& runs, int window_height, int window_width)          \
   X(merge_backward, In grad, Out grad_x, const std::vector<GridRun>& runs, int window_height, int window_width)      \
   X(route, In visual_mask, Out order, Out text_count)                                                                \
-  X(gather_rows, In source, In rows, Out gathered)                                                                   \
-  X(scatter_rows, In source, In rows, Out scattered, In cos, In sin, bool transposed)                                \
-  X(short_linear, In x, In weight, In bias, Out out)                                                                 \
+  X(check_plan, In order, In text_count)                                                                             \
+  X(gather_rows, InRows source, In rows, OutRows gathered)                                                           \
+  X(scatter_rows, InRows source, In rows, OutRows scattered, In cos, In sin, bool transposed)                        \
+  X(project, const Matrix& x, In order, In text_count, const std::vector<Matrix>& weights,                           \
+    const std::vector<Input>& biases, In cos, In sin, const std::vector<OutputRows>& outputs)                        \
   X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,  \
     Out tokens)                                                                                                      \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \
     Out grad_patches, Out grad_prefix, Out sums)                                                                     \
-  X(add_norm_forward, In x, In update, In weight, In bias, float eps, Out total, Out normed)                         \
-  X(add_norm_backward, In grad_total, In grad_normed, In total, In weight, float eps, Out grad, Out sums)            \
-  X(activate, In x, In bias, In grad, int kind, Out out)                                                             \
+  X(add_norm_forward, InRows x, InRows update, In weight, In bias, float eps, OutRows total, OutRows normed)         \
+  X(add_norm_backward, InRows grad_total, InRows grad_normed, InRows total, In weight, float eps, OutRows grad,      \
+    Out sums)                                                                                                        \
+  X(activate, InRows x, In bias, InRows grad, int kind, OutRows out)                                                 \
   X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out, Out stats)                \
   X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, float scale,        \
     Out grad_q, Out grad_k, Out grad_v)

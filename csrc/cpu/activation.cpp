@@ -30,7 +30,7 @@ MMK_INLINE Gate normal(Vec x) {
 }
 
 template <class MakeGate>
-void activate_with(In x, In bias, In grad, Out out, MakeGate make_gate) {
+void activate_with(InRows x, In bias, InRows grad, OutRows out, MakeGate make_gate) {
   const int64_t width = x.size[1];
   with_dtype(x.dtype, [&](auto element) {
     using T = decltype(element);
@@ -54,7 +54,7 @@ void activate_with(In x, In bias, In grad, Out out, MakeGate make_gate) {
 }  // namespace
 
 // x, grad, out [rows, C]; bias [C]. `kind` indexes KINDS in mmkernels/ops/activation/reference.py.
-void activate(In x, In bias, In grad, int kind, Out out) {
+void activate(InRows x, In bias, InRows grad, int kind, OutRows out) {
   if (kind == 0) return activate_with(x, bias, grad, out, [](Vec v) MMK_LAMBDA_INLINE { return normal(v); });
   // GELU's tanh form and quick GELU are both sigmoid(linear * x + cubic * x^3).
   const float linear = kind == 1 ? 1.5957691216f : 1.702f, cubic = kind == 1 ? 0.0713548163f : 0.f;

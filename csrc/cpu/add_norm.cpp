@@ -5,7 +5,7 @@
 namespace mmk {
 
 // x, update [rows, C] -> total = x + update, and normed, the norm of `total` as it was stored
-void add_norm_forward(In x, In update, In weight, In bias, float eps, Out total, Out normed) {
+void add_norm_forward(InRows x, InRows update, In weight, In bias, float eps, OutRows total, OutRows normed) {
   const int64_t channels = x.size[1];
   with_dtype(x.dtype, [&](auto element) {
     using T = decltype(element);
@@ -26,7 +26,8 @@ void add_norm_forward(In x, In update, In weight, In bias, float eps, Out total,
 
 // -> grad [rows, C], for x and update alike, and fp32 sums [groups, 2, C]: the weight's and the bias's gradient over
 // each group of rows. Groups do not depend on the thread count, so neither does the result.
-void add_norm_backward(In grad_total, In grad_normed, In total, In weight, float eps, Out grad, Out sums) {
+void add_norm_backward(InRows grad_total, InRows grad_normed, InRows total, In weight, float eps, OutRows grad,
+                       Out sums) {
   const int64_t rows = total.size[0], channels = total.size[1], per_group = ceil_div(rows, sums.size[0]);
   with_dtype(total.dtype, [&](auto element) {
     using T = decltype(element);

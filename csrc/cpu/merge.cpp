@@ -8,7 +8,7 @@ namespace {
 
 // Calls f(batch, token, window) for every token of `merged`, in parallel.
 template <class F>
-void for_windows(In merged, const std::vector<GridRun>& runs, int height, int width, F f) {
+void for_windows(const Tensor& merged, const std::vector<GridRun>& runs, int height, int width, F f) {
   const int64_t tokens = merged.size[1];
   const int64_t grain = row_grain(merged.size[2] * std::min<int64_t>(int64_t{height} * width, 1024));
   parallel_ranges(merged.size[0] * tokens, grain, [&](int64_t begin, int64_t end) {

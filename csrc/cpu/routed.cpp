@@ -1,32 +1,20 @@
 // What routing adds around the library GEMM: the plan, a gather before it, and a scatter after it
 // that applies RoPE and the output cast in the same pass.
 #include "parallel.h"
-#include "simd.h"
+#include "rope.h"
 
 namespace mmk {
 namespace {
 
 // Calls f(From{}, To{}, i, row) for each i below `count`; row is rows[i], or i without `rows`.
 template <class F>
-void for_rows(In source, In rows, Out target, int64_t count, F f) {
+void for_rows(InRows source, In rows, OutRows target, int64_t count, F f) {
   with_dtype(source.dtype, [&](auto from) {
     with_dtype(target.dtype, [&](auto to) {
       parallel_ranges(count, row_grain(source.size[1]), [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) f(from, to, i, rows ? *rows.at<int32_t>(i) : i);
       });
     });
-  });
-}
-
-template <class From, class To>
-void rotate_head(const From* source, To* target, const float* cos, const float* sin, int64_t half, bool transposed) {
-  for_vectors(half, [&](int64_t i, int count) MMK_LAMBDA_INLINE {
-    const Vec low = load(source + i, count), high = load(source + half + i, count);
-    const Vec sin_low = load(sin + i, count), sin_high = load(sin + half + i, count);
-    const Vec into_low = transposed ? sin_high : -sin_low;
-    const Vec into_high = transposed ? -sin_low : sin_high;
-    store(target + i, low * load(cos + i, count) + high * into_low, count);
-    store(target + half + i, high * load(cos + half + i, count) + low * into_high, count);
   });
 }
 
@@ -41,25 +29,33 @@ void route(In visual_mask, Out order, Out text_count) {
   for (int32_t i = 0; i < tokens; ++i) *order.at<int32_t>(next[visual[i] != 0]++) = i;
 }
 
+// The indices become addresses, so a forged plan must stop here.
+void check_plan(In order, In text_count) {
+  const int32_t tokens = order.size[0], texts = *text_count.at<int32_t>();
+  std::vector<uint8_t> seen(tokens);
+  bool valid = 0 <= texts && texts <= tokens;
+  for (int32_t i = 0; valid && i < tokens; ++i) {
+    const int32_t token = *order.at<int32_t>(i);
+    valid = 0 <= token && token < tokens && !std::exchange(seen[token], 1);
+  }
+  if (!valid)
+    throw std::invalid_argument("the plan does not list each token exactly once; make it with mmkernels.route");
+}
+
 // gathered[i] = source[rows[i]]
-void gather_rows(In source, In rows, Out gathered) {
+void gather_rows(InRows source, In rows, OutRows gathered) {
   for_rows(source, rows, gathered, gathered.size[0], [&](auto from, auto to, int64_t i, int64_t row) {
     convert_row(source.at<decltype(from)>(row), gathered.at<decltype(to)>(i), source.size[1]);
   });
 }
 
-// scattered[rows[i]] = source[i]. With fp32 cos and sin [B, T, D], each head of D columns is rotated
-// by the angles of the token it lands on; `transposed` applies the rotation's transpose.
-void scatter_rows(In source, In rows, Out scattered, In cos, In sin, bool transposed) {
-  const int64_t width = source.size[1], length = cos.size[1], head_dim = cos.size[2];
+// scattered[rows[i]] = source[i]. With cos and sin, each head is rotated by the angles of the token it lands on.
+void scatter_rows(InRows source, In rows, OutRows scattered, In cos, In sin, bool transposed) {
   for_rows(source, rows, scattered, source.size[0], [&](auto from, auto to, int64_t i, int64_t row) {
     const auto* input = source.at<decltype(from)>(i);
     auto* output = scattered.at<decltype(to)>(row);
-    if (!cos) return convert_row(input, output, width);
-    const int64_t b = row / length, t = row % length;
-    for (int64_t head = 0; head < width; head += head_dim) {
-      rotate_head(input + head, output + head, cos.at<float>(b, t), sin.at<float>(b, t), head_dim / 2, transposed);
-    }
+    if (!cos) return convert_row(input, output, source.size[1]);
+    rotate_heads(input, output, source.size[1], cos, sin, row, transposed);
   });
 }
 

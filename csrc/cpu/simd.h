@@ -191,29 +191,38 @@ MMK_INLINE Vec exp2(Vec x) {
   return (p * f + 1.f) * (Vec)((Bits)rounded << 23);
 }
 
-// Interleaves the lanes of a and b, from lane kFirst on.
-template <int kFirst, int... kLane>
-MMK_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+// Lane i of the result is lane Pick::from(i) of a and b side by side.
+template <class Pick, int... kLane>
+MMK_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Pick::from(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Bits{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Bits{Pick::from(kLane)...});
 #endif
 }
 
+// One round of a transpose, between rows kGap apart. The first two rounds interleave within each four lanes and the
+// later ones move whole fours, since each of those is one instruction.
+template <int kGap, bool kUpper>
+struct TransposeRound {
+  static constexpr uint32_t from(int lane) {
+    if (kGap < 4) return lane / 4 * 4 + 2 * kUpper + lane % 4 / 2 + lane % 2 * kLanes;
+    return (lane & kGap ? kLanes + lane - kGap : lane) + kUpper * kGap;
+  }
+};
+
+template <int kGap = 2>
 MMK_INLINE void transpose(Vec (&rows)[kLanes]) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   MMK_UNROLL
-  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    Vec mixed[kLanes];
-    MMK_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      mixed[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
-      mixed[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
-    }
-    MMK_UNROLL
-    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kGap) continue;
+    const Vec a = rows[i], b = rows[i + kGap];
+    rows[i] = shuffle<TransposeRound<kGap, false>>(a, b, lanes);
+    rows[i + kGap] = shuffle<TransposeRound<kGap, true>>(a, b, lanes);
   }
+  constexpr int kNext = kGap == 2 ? 1 : kGap == 1 ? 4 : 2 * kGap;
+  if constexpr (kNext < kLanes) transpose<kNext>(rows);
 }
 
 #if defined(MMK_AVX512_BF16)

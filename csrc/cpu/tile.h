@@ -67,13 +67,13 @@ MMK_INLINE void multiply(Vec (&tile)[kTileRows][kVectors], const float* a, int64
 }
 
 template <int kVectors>
-MMK_INLINE void add_tile(const Vec (&tile)[kTileRows][kVectors], float* totals, int64_t pitch) {
+MMK_INLINE void add_tile(const Vec (&tile)[kTileRows][kVectors], float* totals, int64_t pitch, bool is_first = false) {
   MMK_UNROLL
   for (int i = 0; i < kTileRows; ++i) {
     MMK_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float* total = totals + i * pitch + v * kLanes;
-      store(total, load(total) + tile[i][v]);
+      store(total, is_first ? tile[i][v] : load(total) + tile[i][v]);
     }
   }
 }
@@ -81,7 +81,7 @@ MMK_INLINE void add_tile(const Vec (&tile)[kTileRows][kVectors], float* totals, 
 // The rows of one head of a [B, heads, S, D] tensor, or of any matrix.
 template <class T>
 struct Head {
-  Head(In tensor, int64_t batch, int64_t head)
+  Head(const Tensor& tensor, int64_t batch, int64_t head)
       : data(tensor.at<T>(batch, head)), stride(tensor.stride[2]), dim(tensor.size[3]) {}
 
   Head(T* data, int64_t stride, int64_t dim) : data(data), stride(stride), dim(dim) {}
@@ -102,20 +102,28 @@ MMK_INLINE Vec load_words(const T* row, int64_t first, int count) {
   }
 }
 
-// panel[w][lane] = word w of token first + lane, and zero in the spare lanes of the last vector.
-template <class T>
-void pack_panel(Head<T> head, int64_t first, int64_t count, float* panel) {
+// panel[w][lane] = word w of token `lane`, and zero in the spare lanes of the last vector. read(token, w, n) gives n
+// words.
+template <class Read>
+MMK_INLINE void pack_lanes(int64_t words, int64_t count, float* panel, Read read) {
   for (int64_t lane = 0; lane < count; lane += kLanes) {
-    for_vectors(head.dim / kPerWord<T>, [&](int64_t w, int words) MMK_LAMBDA_INLINE {
+    for_vectors(words, [&](int64_t w, int n) MMK_LAMBDA_INLINE {
       Vec block[kLanes];
       MMK_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        block[i] = lane + i < count ? load_words(head[first + lane + i], w, words) : Vec{};
-      }
+      for (int i = 0; i < kLanes; ++i) block[i] = lane + i < count ? read(lane + i, w, n) : Vec{};
       transpose(block);
-      for (int i = 0; i < words; ++i) store(panel + (w + i) * kPanel + lane, block[i]);
+      MMK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < n) store(panel + (w + i) * kPanel + lane, block[i]);
+      }
     });
   }
+}
+
+template <class T>
+void pack_panel(Head<T> head, int64_t first, int64_t count, float* panel) {
+  pack_lanes(head.dim / kPerWord<T>, count, panel,
+             [&](int64_t token, int64_t w, int n) MMK_LAMBDA_INLINE { return load_words(head[first + token], w, n); });
 }
 
 // Token first + lane = column `lane` of the fp32 panel [D][kPanel], times factors[lane / kLanes].
@@ -129,8 +137,9 @@ void unpack_panel(const float* panel, const Vec* factors, Head<T> head, int64_t 
         block[i] = i < dims ? load(panel + (d + i) * kPanel + lane) * factors[lane / kLanes] : Vec{};
       }
       transpose(block);
-      for (int i = 0; i < std::min<int64_t>(kLanes, count - lane); ++i) {
-        store(head[first + lane + i] + d, block[i], dims);
+      MMK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (lane + i < count) store(head[first + lane + i] + d, block[i], dims);
       }
     });
   }

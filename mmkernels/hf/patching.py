@@ -18,7 +18,6 @@ from mmkernels.hf.overrides import override, restore
 from mmkernels.nn import PromptAdapter
 from mmkernels.nn.plain import fast_linear
 from mmkernels.ops.merge.geometry import as_window
-from mmkernels.runtime import gemm
 
 
 def patch(
@@ -203,7 +202,7 @@ def _install(model: Any, family: Family) -> Report:
     )
     for module in model.modules():
         restore(module)
-        if type(module) is nn.Linear and "forward" not in vars(module) and gemm.EVER_BEATS_DEFAULT:
+        if type(module) is nn.Linear and "forward" not in vars(module):
             override(module, "forward", fast_linear)
     override(model, "save_pretrained", saving.save_pretrained)
 

@@ -26,7 +26,7 @@ def may_replay(x: Any) -> bool:
         and isinstance(x, Tensor)
         and x.is_cuda
         and 0 < x.shape[0] <= MAX_VIEWS
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda") or backends.is_traced())
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cuda") or backends.traces)
         and backends.use_kernels(x)
         and not torch.cuda.is_current_stream_capturing()
     )

@@ -31,8 +31,8 @@ class _Choice(threading.local):
         self.reference = False
 
 
-_choice = _Choice()
-_traces: list[Counter[tuple[str, str]]] = []
+choice = _Choice()
+traces: list[Counter[tuple[str, str]]] = []
 
 
 @contextmanager
@@ -40,13 +40,13 @@ def backend(name: str) -> Iterator[None]:
     """In this thread, run the fused kernels (``"fused"``, the default) or plain PyTorch (``"reference"``)."""
     if name not in ("fused", "reference"):
         raise ValueError(f"backend must be 'fused' or 'reference', got {name!r}")
-    previous, _choice.reference = _choice.reference, name == "reference"
+    previous, choice.reference = choice.reference, name == "reference"
     try:
         # Backward stays on this thread, so that a checkpointed forward is redone on the same back end.
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _choice.reference = previous
+        choice.reference = previous
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -60,7 +60,7 @@ def has_kernels(device: torch.device) -> bool:
 
 def use_kernels(tensor: Tensor) -> bool:
     return (
-        not _choice.reference
+        not choice.reference
         and tensor.dtype != torch.float64
         and has_kernels(tensor.device)
         # A custom op would drop forward-mode tangents silently, and torch.func cannot transform it.
@@ -73,17 +73,13 @@ def use_kernels(tensor: Tensor) -> bool:
 def trace() -> Iterator[Counter[tuple[str, str]]]:
     """Count the ops that run in any thread, by ``(op, back end)``."""
     counts: Counter[tuple[str, str]] = Counter()
-    _traces.append(counts)
+    traces.append(counts)
     try:
         yield counts
     finally:
-        _traces[:] = [other for other in _traces if other is not counts]
-
-
-def is_traced() -> bool:
-    return bool(_traces)
+        traces[:] = [other for other in traces if other is not counts]
 
 
 def record(op: str, back_end: str) -> None:
-    for counts in _traces:
+    for counts in traces:
         counts[op, back_end] += 1

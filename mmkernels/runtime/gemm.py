@@ -1,27 +1,38 @@
-"""The fastest of torch's CPU matrix products for this machine."""
+"""The fastest CPU matrix product for this machine: one of torch's, or the kernel in csrc/cpu/project.cpp."""
 
 import torch
 from torch import Tensor
 
+from mmkernels.runtime import native
+
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
-# torch's default fp32 GEMM is MKL, which leaves AVX-512 unused on AMD. With AVX2 alone the two are level.
+# torch's default fp32 GEMM is MKL, which leaves AVX-512 unused on AMD.
 PREFER_ONEDNN = _HAS_ONEDNN and _CAPABILITY == "AVX512"
 NATIVE_DTYPES = {torch.float32}
 if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     NATIVE_DTYPES.add(torch.bfloat16)
 if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported():
     NATIVE_DTYPES.add(torch.float16)
-EVER_BEATS_DEFAULT = PREFER_ONEDNN or len(NATIVE_DTYPES) < 3
 FEW_ROWS = 4  # up to here, reading the weight once is all that counts
+SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all that counts
+
+
+def takes_kernel(rows: int, weight_size: int) -> bool:
+    """With AVX2 it matches the libraries on many rows and beats them on fewer. Wider CPUs have not been measured, so
+    there it gets only what is not bound by arithmetic."""
+    build = native.instruction_set
+    return build == "avx2" or rows * weight_size < SMALL_WORK or (rows <= FEW_ROWS and build != "portable")
 
 
 def beats_default(dtype: torch.dtype) -> bool:
-    """Whether `linear` does better than torch.nn.functional.linear on many rows."""
+    """Whether `library_linear`, in `product_dtype`, does better than torch.nn.functional.linear on many rows."""
     return PREFER_ONEDNN if dtype == torch.float32 else dtype not in NATIVE_DTYPES
 
 
 def describe(dtype: torch.dtype) -> str:
+    if native.instruction_set == "avx2":
+        return "mmkernels' kernel"
     if not beats_default(dtype):
         return "torch's default GEMM"
     library = "oneDNN" if PREFER_ONEDNN else "torch's default GEMM"
@@ -33,7 +44,7 @@ def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
     return dtype if dtype in NATIVE_DTYPES or rows <= FEW_ROWS else torch.float32
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def library_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``x @ weight.T + bias`` for a matrix `x`, in the dtype of `x` and without autograd."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype).contiguous()
     if PREFER_ONEDNN and x.dtype == torch.float32 and x.shape[0] > FEW_ROWS:
@@ -47,4 +58,4 @@ def transposed_product(a: Tensor, b: Tensor, out: Tensor) -> None:
     if a.dtype == out.dtype and not (PREFER_ONEDNN and a.dtype == torch.float32 and len(a) > FEW_ROWS):
         torch.mm(a.T, b, out=out)
     else:
-        out.copy_(linear(a.T, b.T))
+        out.copy_(library_linear(a.T, b.T))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 FOLDER = Path(__file__).parents[1] / "_native"
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # DType in csrc/kernels.h
-_OTHER_DTYPE = 3
+# malloc often maps a block this large afresh, and faulting it in by 4 KB pages takes longer than most kernels run.
+HUGE_BYTES = 2**22
 
 _kernels: dict[str, Callable[..., None]] = {}
 instruction_set: str | None = None  # None if the extension did not load
@@ -32,35 +32,19 @@ def load(name: str, folder: Path = FOLDER) -> None:
 
     global instruction_set, _kernels
     libtorch = Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
-    _kernels = _C.open_kernels(str(folder / f"libkernels_{name}.so"), str(libtorch))
+    _kernels = _C.open_kernels(str(folder / f"libkernels_{name}.so"), str(libtorch), Tensor.__dlpack_c_exchange_api__)
     instruction_set = name
 
 
-def _describe(tensor: Tensor) -> tuple[Any, ...]:
-    """Ends with the tensor, which keeps a copy alive during the call."""
-    strides = tensor.stride()
-    if strides[-1] != 1:
-        tensor = tensor.contiguous()
-        strides = tensor.stride()
-    room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
-    return tensor.data_ptr(), _DTYPE_CODES.get(tensor.dtype, _OTHER_DTYPE), tensor.shape, strides, room, tensor
+def prefer_huge_pages(tensor: Tensor) -> None:
+    from mmkernels._native import _C
 
-
-def prepare_output(tensor: Tensor) -> None:
-    """malloc maps a block this large afresh, and faulting it in by 4 KB pages takes longer than the kernel runs."""
-    if tensor.nbytes >= 2**25:
-        from mmkernels._native import _C
-
-        _C.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-
-
-def rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    _C.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
 
 def call(kernel: str, *args: Any) -> None:
-    """Run a kernel. Inputs whose last dimension is not dense are copied; outputs must come with it dense."""
-    _kernels[kernel](*[_describe(arg) if isinstance(arg, Tensor) else arg for arg in args])
+    """Run a kernel. An input whose strides it can't read is copied."""
+    _kernels[kernel](*args)
 
 
 def _load_default() -> None:

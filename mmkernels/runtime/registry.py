@@ -3,23 +3,26 @@
 An op is a ``check`` and an ``allocate``, which both take its arguments. Together they are its fake rule, and they also
 run before each real kernel, so fake and real outputs cannot differ and no pointer is used unchecked. The function of
 the op's name in the ``cpu`` or ``gpu`` module of its package then gets the arguments, followed by the outputs to fill.
+
+Plain eager calls skip the dispatcher (see `direct`), and run the two only once for each signature.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import backends, native
+from mmkernels.runtime import backends, direct, native
 
 Cast = Callable[[torch.dtype, Sequence[Any]], Sequence[Any]]
 
 _library = torch.library.Library("mmkernels", "DEF")
 MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implements it
 OPS: dict[str, "Op"] = {}
+_MAX_PLANS = 256
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -54,6 +57,19 @@ def _no_second_derivative(name: str, *_: Any) -> None:
     )
 
 
+class _Plan(NamedTuple):
+    """What the checks and the allocation gave for one signature."""
+
+    device_type: str
+    outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # sizes, strides and dtype
+    is_single: bool
+    tensors: list[int]  # which arguments can need a gradient
+
+
+def _first_tensor(args: Sequence[Any]) -> Any:
+    return args[0][0] if isinstance(args[0], list) else args[0]
+
+
 class Op:
     """A custom op. Calling it runs the kernel where there is one, and otherwise the reference."""
 
@@ -68,6 +84,7 @@ class Op:
     ) -> None:
         self.name = schema.partition("(")[0]
         self.package, self.check, self.allocate, self.reference, self.cast = package, check, allocate, reference, cast
+        self._plans: dict[Any, _Plan] = {}
         OPS[self.name] = self
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.mmkernels, self.name).default
@@ -82,7 +99,27 @@ class Op:
     def differentiate(self, backward: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
         torch.library.register_autograd(self.overload, backward, setup_context=save, lib=_library)
 
+        def forward(ctx: Any, *args: Any) -> Any:
+            outputs = self(*args)
+            if save is not None:
+                save(ctx, args, outputs)
+            return outputs
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._function: Any = type(f"mmkernels_{self.name}", (torch.autograd.Function,), methods)
+
     def __call__(self, *args: Any) -> Any:
+        if not torch.compiler.is_compiling() and (plan := self._plan(args)):
+            if torch.is_grad_enabled():
+                if self.reference is None:
+                    return self.overload(*args)
+                for index in plan.tensors:
+                    if args[index].requires_grad:
+                        return self._function.apply(*args)
+            new = _first_tensor(args).new_empty_strided
+            buffers = [new(sizes, strides, dtype=dtype) for sizes, strides, dtype in plan.outputs]
+            self._fill(plan.device_type, args, buffers)
+            return buffers[0] if plan.is_single else tuple(buffers)
         if self.reference is None or backends.use_kernels(args[0]):
             return self.overload(*args)
         if self.cast and (dtype := autocast_dtype(args[0])):
@@ -91,6 +128,26 @@ class Op:
         if not torch.compiler.is_compiling():
             backends.record(self.name, "reference")
         return self.reference(*args)
+
+    def _plan(self, args: Sequence[Any]) -> _Plan | None:
+        """None unless the call can go straight to a kernel."""
+        if backends.choice.reference or not direct.is_unobserved() or (signature := direct.signature(args)) is None:
+            return None
+        if (plan := self._plans.get(signature)) is None:
+            first = _first_tensor(args)
+            if not backends.use_kernels(first) or first.numel() == 0:
+                return None
+            outputs = self._outputs(*args)
+            buffers = (outputs,) if isinstance(outputs, Tensor) else outputs
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[signature] = _Plan(
+                first.device.type,
+                [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in buffers],
+                isinstance(outputs, Tensor),
+                [index for index, arg in enumerate(args) if isinstance(arg, Tensor)],
+            )
+        return plan
 
     def _outputs(self, *args: Any) -> Any:
         self.check(*args)
@@ -105,7 +162,7 @@ class Op:
     def run(self, device_type: str, *args: Any) -> Any:
         """The implementation for one device type."""
         outputs = self._outputs(*args)
-        first = args[0] if isinstance(args[0], Tensor) else args[0][0]
+        first = _first_tensor(args)
         if first.dtype == torch.float64 or not backends.has_kernels(first.device):
             raise TypeError(
                 f"torch.ops.mmkernels.{self.name} has no kernel for {first.dtype} on {first.device}; "
@@ -115,11 +172,16 @@ class Op:
         if first.numel() == 0:  # whatever is not empty itself is an empty sum
             for buffer in buffers:
                 buffer.zero_()
-            return outputs
+        else:
+            self._fill(device_type, args, buffers)
+        return outputs
+
+    def _fill(self, device_type: str, args: Sequence[Any], buffers: Sequence[Tensor]) -> None:
         module = MODULES[device_type]
         if module == "cpu":
             for buffer in buffers:
-                native.prepare_output(buffer)
+                if buffer.nbytes >= native.HUGE_BYTES:
+                    native.prefer_huge_pages(buffer)
         _kernel(self.package, module, self.name)(*args, *buffers)
-        backends.record(self.name, "gpu" if module == "gpu" else f"cpu/{native.instruction_set}")
-        return outputs
+        if backends.traces:
+            backends.record(self.name, "gpu" if module == "gpu" else f"cpu/{native.instruction_set}")

@@ -93,7 +93,7 @@ def test_bare_towers(tower, device):
     assert "fused attention in 3 of 3 layers" in str(mmkernels.patch(patched))
     with mmkernels.trace() as ran:
         outputs = [each(pixels, output_hidden_states=True) for each in (patched, model)]
-    assert {op: count for (op, _), count in ran.items() if op != "dense_qkv"} == dict.fromkeys(
+    assert {op: count for (op, _), count in ran.items() if op not in ("dense_qkv", "linear")} == dict.fromkeys(
         ("prefix_attention", "add_layer_norm", "bias_activation"), 3
     )
     for actual, expected in zip(*[(out.last_hidden_state, *out.hidden_states) for out in outputs], strict=True):

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mmkernels as mm
-from mmkernels.ops.dense.op import fused_qkv
+from mmkernels.ops.dense.op import fused_linear, fused_qkv
 
 
 def _qkv(x, mask, cos, sin, *weights):
@@ -54,6 +54,7 @@ CALLS = {
     ),
     "add_norm": (mm.add_layer_norm, lambda n: [(2, n, 24), (2, n, 24), (24,), (24,)]),
     "activation": (lambda x, bias: mm.bias_activation(x, bias, "gelu"), lambda n: [(2, n, 24), (24,)]),
+    "dense_linear": (fused_linear, lambda n: [(2, n, 24), (40, 24), (40,)]),
     "dense_qkv": (fused_qkv, lambda n: [(2, n, 24), *[(40, 24), (40,)] * 3]),
 }
 

@@ -16,7 +16,7 @@ def add_layer_norm(
     x: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
     """``x + update`` and its LayerNorm over the last dimension, in one pass."""
-    return _add_norm(x, update, weight, bias, eps)
+    return _add_norm(x, update, weight, bias, float(eps))
 
 
 def cast_for_norm(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:

@@ -34,7 +34,8 @@ def prefix_attention(
     sequences that attend only within themselves. `prefix` counts the leading CLS, prompt or register tokens; with
     `return_prefix_scores` their attention, ``[B, heads, prefix, S]``, is returned after the output.
     """
-    check_tensor("q", q, ("B", "heads", "S", "D"))
+    if not isinstance(q, Tensor) or q.dim() != 4:
+        check_tensor("q", q, ("B", "heads", "S", "D"))
     prefix = as_int("prefix", prefix)
     if not 0 <= prefix <= MAX_PREFIX:
         raise ValueError(f"prefix must be from 0 to {MAX_PREFIX}, got {prefix}")
@@ -44,6 +45,7 @@ def prefix_attention(
         check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), dtypes=(torch.int32, torch.int64))
         cu_seqlens = cu_seqlens.clamp(-1, 2**31 - 1).int() if cu_seqlens.dtype == torch.int64 else cu_seqlens
         cu_seqlens = cu_seqlens.to(q.device)
+    scale = None if scale is None else float(scale)
     if scale is not None and scale <= 0:  # the kernels find a row's largest logit before they scale it
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
     if key_mask is None and cu_seqlens is None and _goes_to_cudnn(q, k, v):

@@ -1,4 +1,4 @@
-"""`linear` picks torch's fastest CPU GEMM. `dense_qkv` is three separate weights in one GPU launch."""
+"""`linear` picks the fastest CPU GEMM. `dense_qkv` is three separate weights in one launch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,61 +11,95 @@ from mmkernels.runtime import backends, gemm, gpu
 from mmkernels.runtime.checks import check_rows, check_tensor
 from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
-_LEAST_WORK = 2**19  # multiplications; below this the detour costs more than it saves
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
+    size = weight.numel()
+    if x.is_cpu and size and weight.dim() == 2 and type(x) is Tensor and x.layout is torch.strided and not x.is_nested:
+        rows = x.numel() // weight.shape[1]
+        # A weight that serves few rows comes from memory, which is as slow as 8 rows' arithmetic.
+        if rows and max(rows, 8) * size >= gemm.SMALL_WORK and backends.use_kernels(x):
+            if dtype := autocast_dtype(x):
+                x, weight, bias = cast_down(dtype, (x, weight, bias))
+            if gemm.takes_kernel(rows, size):
+                return fused_linear(x, weight, bias)
+            if rows > gemm.FEW_ROWS and gemm.beats_default(x.dtype) and x.dtype == weight.dtype:
+                product = _LibraryLinear.apply if torch.is_grad_enabled() else _library_product
+                return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
+    return torch.nn.functional.linear(x, weight, bias)
 
 
-class _CpuLinear(torch.autograd.Function):
+def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """Of the input, the weight and the bias. Only the weight's needs `x`."""
+    rows = grad.reshape(-1, grad.shape[-1])
+    return (
+        linear(grad, weight.T) if needed[0] else None,
+        linear(rows.T, x.reshape(-1, x.shape[-1]).T) if x is not None and needed[1] else None,
+        rows.sum(0) if needed[2] else None,
+    )
+
+
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    x, weight, _ = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    return linear_grads(grad, x, weight, ctx.needs_input_grad)
+
+
+def _library_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return gemm.library_linear(x.to(gemm.product_dtype(x.dtype, x.shape[0])), weight, bias).to(x.dtype)
+
+
+class _LibraryLinear(torch.autograd.Function):
     """Library calls only, so torch.compile traces through it and its output needs no copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _product(x, weight, bias)
+        _save_linear(ctx, (x, weight, bias), None)
+        return _library_product(x, weight, bias)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        product = linear if torch.is_grad_enabled() else _product
-        return (
-            product(grad, weight.T, None) if ctx.needs_input_grad[0] else None,
-            product(grad.T, x.T, None) if ctx.needs_input_grad[1] else None,
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
-        )
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return gemm.linear(x.to(gemm.product_dtype(x.dtype, x.shape[0])), weight, bias).to(x.dtype)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``torch.nn.functional.linear``, by another of torch's CPU GEMMs where that is faster."""
-    size = x.numel()
-    if size > gemm.FEW_ROWS * x.shape[-1] and x.is_cpu and size * weight.shape[0] >= _LEAST_WORK:
-        dtype = autocast_dtype(x)
-        if gemm.beats_default(dtype or x.dtype) and (dtype or x.dtype == weight.dtype) and backends.use_kernels(x):
-            x, weight, bias = cast_down(dtype or x.dtype, (x, weight, bias))
-            product = _CpuLinear.apply if torch.is_grad_enabled() else _product
-            return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
-    return torch.nn.functional.linear(x, weight, bias)
+    backward = staticmethod(_linear_backward)  # type: ignore[assignment]
 
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Three linear layers on one ``[B, T, K]`` input."""
-    if x.is_cpu or gpu.prefers_library("dense_qkv", x, gpu.rows_class(x)):
+    if x.is_cpu:
+        apart = not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
+    else:
+        apart = gpu.prefers_library("dense_qkv", x, gpu.rows_class(x))
+    if apart:
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    return fused_qkv(x, *[tensor for pair in zip(weights, biases, strict=True) for tensor in pair])
+    return fused_qkv(x, weights[0], biases[0], weights[1], biases[1], weights[2], biases[2])
+
+
+def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "") -> None:
+    check_rows("x", x)
+    check_tensor(f"the {name}weight", weight, ("N", x.shape[-1]), x)
+    if weight.shape[0] == 0:
+        raise ValueError(f"the {name}weight must have at least one row, got shape {list(weight.shape)}")
+    if bias is not None:
+        check_tensor(f"the {name}bias", bias, weight.shape[:1], x)
+
+
+fused_linear = Op(
+    __package__,
+    "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    _check_layer,
+    lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]),
+    torch.nn.functional.linear,
+    cast_down,
+)
+fused_linear.differentiate(_linear_backward, _save_linear)
 
 
 def _check(x: Tensor, *parameters: Any) -> None:
     check_tensor("x", x, ("B", "T", "K"))
-    check_rows("x", x)
     for name, weight, bias in zip("qkv", parameters[::2], parameters[1::2], strict=True):
-        check_tensor(f"the {name} weight", weight, ("N", x.shape[2]), x)
-        if weight.shape[0] == 0:
-            raise ValueError(f"the {name} weight must have at least one row, got shape {list(weight.shape)}")
-        if bias is not None:
-            check_tensor(f"the {name} bias", bias, weight.shape[:1], x)
+        _check_layer(x, weight, bias, f"{name} ")
 
 
 fused_qkv = Op(
@@ -86,15 +120,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     x, *weights = ctx.saved_tensors
-    needed, rows = ctx.needs_input_grad, [grad.flatten(0, 1) for grad in grads]
-    results: list[Tensor | None] = [None]
-    if needed[0]:
-        total = (rows[0] @ weights[0]).addmm(rows[1], weights[1]).addmm(rows[2], weights[2])
-        results[0] = total.unflatten(0, grads[0].shape[:2])
-    for i, grad in enumerate(rows):
-        results.append(grad.T @ x.flatten(0, 1) if needed[1 + 2 * i] else None)
-        results.append(grad.sum(0) if needed[2 + 2 * i] else None)
-    return tuple(results)
+    needed, total, results = ctx.needs_input_grad, None, []
+    for i, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+        if needed[0] and (total is None or grad.is_cpu):
+            total = linear(grad, weight.T) if total is None else total + linear(grad, weight.T)
+        elif total is not None:  # cuBLAS adds as it goes
+            total = total.flatten(0, 1).addmm(grad.flatten(0, 1), weight).view_as(total)
+        results += linear_grads(grad, x, weight, (False, *needed[1 + 2 * i : 3 + 2 * i]))[1:]
+    return total, *results
 
 
 fused_qkv.differentiate(_backward, _save)

@@ -32,7 +32,7 @@ def inject_prefix(
     if view_index is not None and view_index.dtype == torch.int32:
         view_index = view_index.long()
     position, registers = _without_batch(position_embedding), None if registers is None else _without_batch(registers)
-    return _inject(patches, prefix, position, view_index, registers, norm_weight, norm_bias, eps)
+    return _inject(patches, prefix, position, view_index, registers, norm_weight, norm_bias, float(eps))
 
 
 def _without_batch(table: Tensor) -> Tensor:

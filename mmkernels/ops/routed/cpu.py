@@ -1,18 +1,17 @@
-"""One library GEMM per expert and projection, between a C++ gather and a C++ scatter that also applies RoPE."""
+"""One kernel does the whole forward pass where `gemm.takes_kernel` says so.
+
+Otherwise each expert and projection is one library GEMM, between a gather and a scatter that also applies RoPE.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mmkernels.ops.rope.cpu import angle_tables
-from mmkernels.ops.routed.arguments import Projection, split_qkv
 from mmkernels.runtime import gemm, native
 
 _NO_ROPE = (None, None)
-_SHORT = 512  # rows; up to here a library GEMM spends much of its time repacking the weight
 
 
 def route(visual_mask: Tensor, order: Tensor, text_count: Tensor) -> None:
@@ -20,53 +19,49 @@ def route(visual_mask: Tensor, order: Tensor, text_count: Tensor) -> None:
 
 
 def _expert_rows(order: Tensor, text_count: Tensor) -> tuple[Tensor, Tensor]:
-    """The text and the visual tokens' indices. They become addresses, so a forged plan must stop here."""
+    """The text and the visual tokens' indices."""
     rows, count = order.flatten(), int(text_count)
-    indices = rows.detach().numpy()
-    in_range = 0 <= count <= len(indices) and indices.min() >= 0 and indices.max() < len(indices)
-    if not in_range or np.bincount(indices).max() != 1:
-        raise ValueError("the plan does not list each token exactly once; make it with mmkernels.route")
+    native.call("check_plan", rows, text_count)
     return rows[:count], rows[count:]
 
 
 def _gather(tokens: Tensor, rows: Tensor) -> Tensor:
-    gathered = tokens.new_empty(len(rows), tokens.shape[2], dtype=gemm.product_dtype(tokens.dtype, len(rows)))
-    native.call("gather_rows", tokens.flatten(0, 1), rows, gathered)
+    count = rows.shape[0]
+    gathered = tokens.new_empty(count, tokens.shape[2], dtype=gemm.product_dtype(tokens.dtype, count))
+    native.call("gather_rows", tokens, rows, gathered)
     return gathered
 
 
 def _scatter(source: Tensor, rows: Tensor, tokens: Tensor, angles: Sequence[Tensor | None] = _NO_ROPE) -> None:
-    native.call("scatter_rows", source, rows, tokens.flatten(0, 1), *angles, False)
-
-
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Measured with AVX2 only, so other CPUs keep the library.
-    if rows.dtype != torch.float32 or not gemm.FEW_ROWS < rows.shape[0] <= _SHORT or native.instruction_set != "avx2":
-        return gemm.linear(rows, weight, bias)
-    out = rows.new_empty(rows.shape[0], weight.shape[0])
-    native.call("short_linear", rows, weight, bias, out)
-    return out
+    native.call("scatter_rows", source, rows, tokens, *angles, False)
 
 
 def _project(
-    x: Tensor, experts: Sequence[Tensor], projections: Sequence[Projection], outputs: Sequence[Tensor], angles: Any
+    x: Tensor, order: Tensor, text_count: Tensor, parameters: Sequence[Any], angles: Any, outputs: Sequence[Tensor]
 ) -> None:
-    for expert, rows in enumerate(experts):
+    """`parameters` is the fields of one Projection for each output."""
+    weights: list[Any] = []
+    biases: list[Any] = []
+    for start in range(0, len(parameters), 4):
+        weights += parameters[start : start + 2]
+        biases += parameters[start + 2 : start + 4]
+    if gemm.takes_kernel(order.numel(), weights[0].numel()):
+        return native.call("project", x, order.flatten(), text_count, weights, biases, *angles, outputs)
+    for expert, rows in enumerate(_expert_rows(order, text_count)):
         if len(rows):
             gathered = _gather(x, rows)
-            for i, (projection, output) in enumerate(zip(projections, outputs, strict=True)):
-                weight, bias = projection[:2][expert], projection[2:][expert]
-                _scatter(_linear(gathered, weight, bias), rows, output, angles if i < 2 else _NO_ROPE)
+            for i, output in enumerate(outputs):
+                product = gemm.library_linear(gathered, weights[2 * i + expert], biases[2 * i + expert])
+                _scatter(product, rows, output, angles if i < 2 else _NO_ROPE)
 
 
 def routed_linear(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> None:
-    _project(x, _expert_rows(order, text_count), [Projection(*rest[:4])], rest[4:], _NO_ROPE)
+    _project(x, order, text_count, rest[:4], _NO_ROPE, rest[4:])
 
 
 def routed_qkv(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> None:
-    projections, (cos, sin, _, *outputs) = split_qkv(rest)
-    angles = _NO_ROPE if cos is None else angle_tables(len(x), cos, sin)
-    _project(x, _expert_rows(order, text_count), projections, outputs, angles)
+    cos, sin, _, *outputs = rest[12:]
+    _project(x, order, text_count, rest[:12], _NO_ROPE if cos is None else (cos.float(), sin.float()), outputs)
 
 
 def routed_input_grad(
@@ -79,9 +74,9 @@ def routed_input_grad(
 ) -> None:
     for rows, weights in zip(_expert_rows(order, text_count), (text_weights, visual_weights), strict=True):
         if len(rows):
-            total = gemm.linear(_gather(grads[0], rows), weights[0].T)
+            total = gemm.library_linear(_gather(grads[0], rows), weights[0].T)
             for grad, weight in zip(grads[1:], weights[1:], strict=True):
-                total = total.float().add_(gemm.linear(_gather(grad, rows), weight.T))
+                total = total.float().add_(gemm.library_linear(_gather(grad, rows), weight.T))
             _scatter(total, rows, grad_x)
 
 
