@@ -56,11 +56,12 @@ def prompt(model: Any, views: int, per_view: int, text: int = 32) -> dict[str, t
 
 
 def with_stock_layers(model: Any) -> Any:
-    """The patched model as users write it today: the stock tower, and experts that gather and scatter, as in CogVLM."""
-    for module in model.model.vision_tower.modules():
-        restore(module)
-    for layer in model.model.language_model.layers:
-        restore(layer.self_attn)
+    """The patched model as users write it today: stock layers, and experts that gather and scatter, as in CogVLM."""
+    language_model = model.model.language_model
+    for part in (model.model.vision_tower, language_model.layers, language_model.norm, model.lm_head):
+        for module in part.modules():
+            restore(module)
+    for layer in language_model.layers:
         override(layer.self_attn, "forward", _note_mask)
         for letter in "qkv":
             override(getattr(layer.self_attn, f"{letter}_proj"), "forward", _gather_scatter, layer.self_attn, letter)

@@ -1,5 +1,6 @@
 """Times mmkernels against its peers in one interleaved run, so that drift in the machine reaches all alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -57,6 +58,15 @@ def cold_graph_seconds(function: Callable[[], Any]) -> float | None:
     return statistics.median(times)
 
 
+def with_room_on_the_stack(function: Callable[..., Any]) -> Callable[..., Any]:
+    """CPython keeps frames in 16 KB chunks, and maps a new one at each call that crosses a chunk's end. That costs
+    whichever provider happens to work at that depth up to a fifth of a small model's time. A frame of just over 128 KB
+    gets a 256 KB chunk, whose rest holds all the calls below it."""
+    function.__code__ = function.__code__.replace(co_stacksize=2**14)
+    return function
+
+
+@with_room_on_the_stack
 def race(
     benchmark: Any,
     providers: Providers,
@@ -89,8 +99,10 @@ def race(
     one_round = sum(seconds(function) for function in ready.values())
     times: dict[str, list[float]] = {name: [] for name in others}
 
+    shuffler = random.Random(0)
+
     def time_others() -> None:
-        for name in others:
+        for name in shuffler.sample(others, len(others)):  # each meets the caches as another has left them
             times[name].append(seconds(ready[name]))
 
     benchmark.pedantic(

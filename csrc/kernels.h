@@ -66,10 +66,11 @@ struct ThreadPool {
     Out tokens)                                                                                                      \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \
     Out grad_patches, Out grad_prefix, Out sums)                                                                     \
-  X(add_norm_forward, InRows x, InRows update, In weight, In bias, float eps, OutRows total, OutRows normed)         \
-  X(add_norm_backward, InRows grad_total, InRows grad_normed, InRows total, In weight, float eps, OutRows grad,      \
-    Out sums)                                                                                                        \
-  X(activate, InRows x, In bias, InRows grad, int kind, OutRows out)                                                 \
+  X(add_norm_forward, InRows x, InRows update, In weight, In bias, float eps, bool centers, OutRows total,           \
+    OutRows normed)                                                                                                  \
+  X(add_norm_backward, InRows grad_total, InRows grad_normed, InRows total, In weight, float eps, bool centers,      \
+    OutRows grad, Out sums)                                                                                          \
+  X(activate, InRows x, In bias, InRows up, InRows grad, int kind, OutRows out, OutRows grad_up)                     \
   X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out, Out stats)                \
   X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, float scale,        \
     Out grad_q, Out grad_k, Out grad_v)

@@ -7,8 +7,8 @@ from mmkernels import nn
 from mmkernels.images.decode import load_image
 from mmkernels.images.split import split_image
 from mmkernels.images.video import load_video
-from mmkernels.ops.activation.op import bias_activation
-from mmkernels.ops.add_norm.op import add_layer_norm
+from mmkernels.ops.activation.op import bias_activation, gated_activation
+from mmkernels.ops.add_norm.op import add_layer_norm, rms_norm
 from mmkernels.ops.attention.op import prefix_attention
 from mmkernels.ops.inject.op import inject_prefix
 from mmkernels.ops.merge.op import window_merge, window_merge_packed
@@ -30,12 +30,14 @@ __all__ = [
     "bias_activation",
     "frame_position_ids",
     "from_pretrained",
+    "gated_activation",
     "inject_prefix",
     "load_image",
     "load_video",
     "nn",
     "patch",
     "prefix_attention",
+    "rms_norm",
     "route",
     "routed_linear",
     "routed_qkv",

@@ -1,4 +1,5 @@
-// bias + activation in one pass. Every kind is x * gate(x); with `grad` the pass gives grad * its derivative instead.
+// activation(x + bias) * up in one pass, where bias and up are optional. Every kind is x * gate(x). With `grad` the
+// pass gives the gradients of x and up instead.
 #include "parallel.h"
 #include "simd.h"
 
@@ -30,21 +31,25 @@ MMK_INLINE Gate normal(Vec x) {
 }
 
 template <class MakeGate>
-void activate_with(InRows x, In bias, InRows grad, OutRows out, MakeGate make_gate) {
+void activate_with(InRows x, In bias, InRows up, InRows grad, OutRows out, OutRows grad_up, MakeGate make_gate) {
   const int64_t width = x.size[1];
   with_dtype(x.dtype, [&](auto element) {
     using T = decltype(element);
     parallel_ranges(x.size[0], row_grain(4 * width), [&](int64_t begin, int64_t end) {
       const T* const offsets = bias.at<T>();
       for (int64_t row = begin; row < end; ++row) {
-        const T *source = x.at<T>(row), *incoming = grad.at<T>(row);
-        T* target = out.at<T>(row);
+        const T *source = x.at<T>(row), *factors = up.at<T>(row), *incoming = grad.at<T>(row);
+        T *target = out.at<T>(row), *up_target = grad_up.at<T>(row);
         for_vectors(width, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
           const Vec input = offsets ? load(source + c, count) + load(offsets + c, count) : load(source + c, count);
           const Gate gate = make_gate(input);
-          const Vec result =
-              incoming ? load(incoming + c, count) * (gate.value + input * gate.slope) : input * gate.value;
-          store(target + c, result, count);
+          Vec result = input * gate.value;
+          if (incoming) {
+            const Vec flow = load(incoming + c, count);
+            if (factors) store(up_target + c, flow * result, count);
+            result = flow * (gate.value + input * gate.slope);
+          }
+          store(target + c, factors ? result * load(factors + c, count) : result, count);
         });
       }
     });
@@ -53,14 +58,13 @@ void activate_with(InRows x, In bias, InRows grad, OutRows out, MakeGate make_ga
 
 }  // namespace
 
-// x, grad, out [rows, C]; bias [C]. `kind` indexes KINDS in mmkernels/ops/activation/reference.py.
-void activate(InRows x, In bias, InRows grad, int kind, OutRows out) {
-  if (kind == 0) return activate_with(x, bias, grad, out, [](Vec v) MMK_LAMBDA_INLINE { return normal(v); });
-  // GELU's tanh form and quick GELU are both sigmoid(linear * x + cubic * x^3).
-  const float linear = kind == 1 ? 1.5957691216f : 1.702f, cubic = kind == 1 ? 0.0713548163f : 0.f;
-  activate_with(x, bias, grad, out, [=](Vec v) MMK_LAMBDA_INLINE {
-    return logistic(v * (linear + cubic * v * v), linear + 3 * cubic * v * v);
-  });
+// bias is [C] and the rest [rows, C]. `kind` indexes KINDS in mmkernels/ops/activation/reference.py.
+void activate(InRows x, In bias, InRows up, InRows grad, int kind, OutRows out, OutRows grad_up) {
+  const auto run = [&](auto make_gate) { activate_with(x, bias, up, grad, out, grad_up, make_gate); };
+  if (kind == 0) return run([](Vec v) MMK_LAMBDA_INLINE { return normal(v); });
+  // GELU's tanh form, quick GELU and SiLU are all sigmoid(linear * x + cubic * x^3).
+  const float linear = kind == 1 ? 1.5957691216f : kind == 2 ? 1.702f : 1.f, cubic = kind == 1 ? 0.0713548163f : 0.f;
+  run([=](Vec v) MMK_LAMBDA_INLINE { return logistic(v * (linear + cubic * v * v), linear + 3 * cubic * v * v); });
 }
 
 }  // namespace mmk

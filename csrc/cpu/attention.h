@@ -18,6 +18,11 @@ MMK_INLINE Vec join_pair(Vec first, Vec second) {
   return (Vec)((((Bits)first + 0x8000) >> 16) | (((Bits)second + 0x8000) & 0xffff0000));
 }
 
+// Heads so short that several are not worth waking a thread.
+constexpr int64_t head_grain(int64_t length, int64_t dim) {
+  return length > 256 ? 1 : row_grain(length * length * dim / 4);
+}
+
 // The tokens that attend to each other: a batch entry, or a stretch of a packed one.
 struct Span {
   int64_t batch, first, length;

@@ -199,7 +199,7 @@ void attention_backward(In grad, In q, In k, In v, In out, In stats, In key_mask
   const int64_t heads = q.size[1], longest = spans.longest();
   with_dtype(q.dtype, [&](auto element) {
     using T = decltype(element);
-    parallel_tasks(spans.count() * heads, [&] {
+    parallel_tasks(spans.count() * heads, head_grain(2 * longest, q.size[3]), [&] {
       return [&, backward = Backward<T>(longest, q.size[3], scale)](int64_t task) mutable {
         const Span span = spans[task / heads];
         const int64_t b = span.batch, h = task % heads;

@@ -129,7 +129,7 @@ void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, float scale
                              : std::min(ceil_div(8 * threads, all_heads), ceil_div(longest, 2 * kPanel));
   with_dtype(q.dtype, [&](auto element) {
     using T = decltype(element);
-    parallel_tasks(all_heads * splits, [&] {
+    parallel_tasks(all_heads * splits, head_grain(longest, q.size[3]), [&] {
       return [&, forward = Forward<T>(longest, q.size[3], scale), packed = int64_t{-1}](int64_t task) mutable {
         const int64_t index = task / splits, split = task % splits, h = index % heads;
         const Span span = spans[index / heads];

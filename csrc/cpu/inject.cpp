@@ -20,7 +20,7 @@ struct Sequence {
     if (!is_prefix && token < lead_tokens) {
       return convert_row(registers.at<T>(token - prefix_tokens), target, channels);
     }
-    const int64_t row = view_index ? *view_index.at<int64_t>(view) : view;
+    const int64_t row = view_index ? *view_index.at<int64_t>(view) : view % prefix.size[0];
     const T* source = is_prefix ? prefix.at<T>(row, token) : patches.at<T>(view, token - lead_tokens);
     const T* place = position.at<T>(is_prefix ? token : token - registers.size[0]);
     for_vectors(channels, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
@@ -55,8 +55,8 @@ void inject_forward(In patches, In prefix, In position, In view_index, In regist
   });
 }
 
-// grad [V, S, C] -> grad_patches [V, N, C], fp32 grad_prefix [V, P, C], and fp32 sums [1 or 3, S, C]:
-// over views, the gradients of the assembled tokens and, with a norm, of its weight and bias.
+// grad [V, S, C] -> grad_patches [V, N, C], fp32 grad_prefix [V, P, C], and fp32 sums [3, S, C]:
+// over views, the gradients of the assembled tokens and of the norm's weight and bias.
 void inject_backward(In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps,
                      Out grad_patches, Out grad_prefix, Out sums) {
   const int64_t views = grad.size[0], channels = grad.size[2];
@@ -70,13 +70,9 @@ void inject_backward(In grad, In patches, In prefix, In position, In view_index,
         for (int64_t i = 0; i < sums.size[0]; ++i) std::fill_n(sums.at<float>(i, token), channels, 0.f);
         float* total = sums.at<float>(0, token);
         for (int64_t view = 0; view < views; ++view) {
-          if (weight) {
-            sequence.assemble(view, token, row);
-            norm_backward(row, grad.at<T>(view, token), weight.at<T>(), channels, eps, sums.at<float>(1, token),
-                          sums.at<float>(2, token));
-          } else {
-            convert_row(grad.at<T>(view, token), row, channels);
-          }
+          sequence.assemble(view, token, row);
+          norm_backward(row, grad.at<T>(view, token), weight.at<T>(), channels, eps, sums.at<float>(1, token),
+                        sums.at<float>(2, token));
           for_vectors(channels,
                       [&](int64_t c, int count) MMK_LAMBDA_INLINE { add_to(total + c, load(row + c, count), count); });
           if (token < sequence.prefix_tokens) {

@@ -1,4 +1,4 @@
-// LayerNorm of one fp32 row that is already in cache.
+// LayerNorm of one fp32 row that is already in cache, or without `centers`, RMSNorm.
 #pragma once
 
 #include <cmath>
@@ -21,10 +21,12 @@ MMK_INLINE float row_mean(int64_t length, F term) {
 }
 
 // Subtracts the row's mean in place and returns 1 / its standard deviation.
-inline float center(float* row, int64_t length, float eps) {
-  const float mean = row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count); });
-  for_vectors(length,
-              [&](int64_t c, int count) MMK_LAMBDA_INLINE { store(row + c, load(row + c, count) - mean, count); });
+inline float center(float* row, int64_t length, float eps, bool centers) {
+  if (centers) {
+    const float mean = row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count); });
+    for_vectors(length,
+                [&](int64_t c, int count) MMK_LAMBDA_INLINE { store(row + c, load(row + c, count) - mean, count); });
+  }
   const float variance = row_mean(
       length, [&](int64_t c, int count) MMK_LAMBDA_INLINE { return load(row + c, count) * load(row + c, count); });
   return 1 / std::sqrt(variance + eps);
@@ -35,11 +37,11 @@ MMK_INLINE void add_to(float* total, Vec x, int count) { store(total, load(total
 // Replaces the norm's input in `row` by its gradient, and adds to the weight's and the bias's.
 template <class T>
 void norm_backward(float* row, const T* grad, const T* weight, int64_t length, float eps, float* grad_weight,
-                   float* grad_bias) {
-  const float scale = center(row, length, eps);
+                   float* grad_bias, bool centers = true) {
+  const float scale = center(row, length, eps, centers);
   const auto weighted = [&](int64_t c, int count)
                             MMK_LAMBDA_INLINE { return load(grad + c, count) * load(weight + c, count); };
-  const float shift = row_mean(length, weighted);
+  const float shift = centers ? row_mean(length, weighted) : 0;
   const float slope = scale * row_mean(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
                         return weighted(c, count) * load(row + c, count);
                       });
@@ -53,8 +55,8 @@ void norm_backward(float* row, const T* grad, const T* weight, int64_t length, f
 
 // `bias` may be null. Overwrites `row`.
 template <class T>
-void normalize(float* row, const T* weight, const T* bias, int64_t length, float eps, T* target) {
-  const float scale = center(row, length, eps);
+void normalize(float* row, const T* weight, const T* bias, int64_t length, float eps, T* target, bool centers = true) {
+  const float scale = center(row, length, eps, centers);
   for_vectors(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
     const Vec scaled = load(row + c, count) * scale * load(weight + c, count);
     store(target + c, bias ? scaled + load(bias + c, count) : scaled, count);

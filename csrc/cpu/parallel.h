@@ -51,9 +51,9 @@ constexpr int64_t row_grain(int64_t elements) { return 32768 / (elements + 1) + 
 // For tasks of uneven cost. Each thread makes one worker, which owns its scratch memory, and feeds
 // it tasks from a shared counter.
 template <class MakeWorker>
-void parallel_tasks(int64_t count, MakeWorker make_worker) {
+void parallel_tasks(int64_t count, int64_t grain, MakeWorker make_worker) {
   std::atomic<int64_t> next{0};
-  parallel_ranges(count, 1, [&](int64_t, int64_t) {
+  parallel_ranges(count, grain, [&](int64_t, int64_t) {
     auto worker = make_worker();
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < count;) worker(task);
   });

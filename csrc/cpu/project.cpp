@@ -10,8 +10,9 @@
 namespace mmk {
 namespace {
 
-constexpr int64_t kDepth = 208;   // a panel this deep stays in L1; a power of two would crowd a few cache sets
-constexpr int64_t kColumns = 96;  // a block of the weight stays in L2,
+constexpr int64_t kPitch = 208;   // of a block's rows; a power of two would crowd a few cache sets
+constexpr int64_t kDepth = 192;   // a panel this deep stays in L1,
+constexpr int64_t kColumns = 96;  // a block of the weight in L2,
 constexpr int64_t kGroup = 528;   // and so do its totals for this many tokens
 constexpr int64_t kFewTokens = 6;
 
@@ -48,7 +49,7 @@ __attribute__((noinline)) void add_block(const float* weights, int64_t columns, 
   for (int64_t i = 0; i < columns; i += kTileRows, totals += kTileRows * kPanel) {
     prefetch();
     Vec tile[kTileRows][kVectors];
-    multiply<float>(tile, weights + i * kDepth, kByRows ? kDepth : 1, kByRows ? 1 : kTileRows, panel, kPanel, depth);
+    multiply<float>(tile, weights + i * kPitch, kByRows ? kPitch : 1, kByRows ? 1 : kTileRows, panel, kPanel, depth);
     add_tile(tile, totals, kPanel, first);
   }
 }
@@ -80,10 +81,11 @@ class Worker {
       : x_(x),
         order_(order),
         depth_(x.size[1]),
+        step_(round_up(ceil_div(depth_, ceil_div(depth_, kDepth)), 4)),  // even blocks round least
         pitch_(round_up(columns, std::max(kLanes, kTileRows))),
         by_dots_(by_dots),
         packed_((by_dots ? tokens : round_up(tokens, kPanel)) * depth_),
-        weights_(by_dots ? 0 : pitch_ * kDepth),
+        weights_(by_dots ? 0 : pitch_ * kPitch),
         totals_(by_dots ? 0 : pitch_ * round_up(tokens, kPanel)),
         results_(pitch_ * kPanel) {}
 
@@ -142,31 +144,31 @@ class Worker {
     constexpr int64_t kSize = sizeof(T);
     if (column >= weight.size[0]) return {};
     const auto* data = reinterpret_cast<const char*>(weight.at<T>(column, k));
-    const int64_t width = std::min(columns, weight.size[0] - column), depth = std::min(kDepth, depth_ - k);
+    const int64_t width = std::min(columns, weight.size[0] - column), depth = std::min(step_, depth_ - k);
     return is_transposed(weight) ? Block{data, depth, width * kSize, weight.stride[1] * kSize}
                                  : Block{data, width, depth * kSize, weight.stride[0] * kSize};
   }
 
-  // Each tile's kTileRows columns take kTileRows * kDepth floats. Those past the end are zero.
+  // Each tile's kTileRows columns take kTileRows * kPitch floats. Those past the end are zero.
   void widen(const Tensor& weight, int64_t column, int64_t columns, int64_t k, int64_t depth) {
     const int64_t whole = columns / kTileRows * kTileRows;
-    if (whole < columns) std::fill_n(weights_ + whole * kDepth, kTileRows * kDepth, 0.f);
+    if (whole < columns) std::fill_n(weights_ + whole * kPitch, kTileRows * kPitch, 0.f);
     if (!is_transposed(weight)) {
-      for (int64_t i = 0; i < columns; ++i) convert_row(weight.at<T>(column + i, k), weights_ + i * kDepth, depth);
+      for (int64_t i = 0; i < columns; ++i) convert_row(weight.at<T>(column + i, k), weights_ + i * kPitch, depth);
       return;
     }
     for (int64_t s = 0; s < depth; ++s) {
       const T* const source = weight.at<T>(column, k + s);
       float* const target = weights_ + s * kTileRows;
-      for (int64_t i = 0; i < whole; i += kTileRows) convert_row(source + i, target + i * kDepth, kTileRows);
-      if (whole < columns) convert_row(source + whole, target + whole * kDepth, columns - whole);
+      for (int64_t i = 0; i < whole; i += kTileRows) convert_row(source + i, target + i * kPitch, kTileRows);
+      if (whole < columns) convert_row(source + whole, target + whole * kPitch, columns - whole);
     }
   }
 
   void multiply_panels(const Tensor& weight, int64_t column, int64_t columns) {
     const int64_t tiles = ceil_div(count_, kPanel) * ceil_div(columns, kTileRows);
-    for (int64_t k = 0; k < depth_; k += kDepth) {
-      const int64_t depth = std::min(kDepth, depth_ - k);
+    for (int64_t k = 0; k < depth_; k += step_) {
+      const int64_t depth = std::min(step_, depth_ - k);
       widen(weight, column, columns, k, depth);
       const bool is_last = k + depth == depth_;
       Prefetcher prefetch(block_at(weight, column + is_last * columns, columns, is_last ? 0 : k + depth), tiles);
@@ -182,7 +184,7 @@ class Worker {
 
   const Tensor& x_;
   const int32_t* const order_;
-  const int64_t depth_, pitch_;
+  const int64_t depth_, step_, pitch_;
   const bool by_dots_;
   int64_t first_ = 0, count_ = 0;
   Scratch packed_, weights_, totals_, results_;

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import mmkernels
 from mmkernels.cli import common
+from mmkernels.ops.dense.op import fused_qkv
 from mmkernels.runtime.accuracy import compare
 from mmkernels.runtime.backends import KERNEL_DTYPES, has_kernels
 
@@ -50,6 +51,13 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
         ),
         "add_layer_norm": (mmkernels.add_layer_norm, [randn(70, 136), randn(70, 136), randn(136), randn(136)]),
         "bias_activation": (lambda x, bias: mmkernels.bias_activation(x, bias, "gelu"), [randn(70, 136), randn(136)]),
+        "rms_norm": (mmkernels.rms_norm, [randn(70, 136), randn(136)]),
+        "gated_activation": (lambda x, up: mmkernels.gated_activation(x, up, "silu"), [randn(70, 136), randn(70, 136)]),
+        "dense_qkv": (fused_qkv, [randn(2, 150, 128), *[part for weight in experts[0] for part in (weight, None)]]),
+        "dense_qkv, one token": (
+            fused_qkv,
+            [randn(1, 1, 128), *[part for weight in experts[0] for part in (weight, randn(len(weight)))]],
+        ),
     }
 
 

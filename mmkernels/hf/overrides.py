@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as hooks
 
 from mmkernels.hf.scope import pass_through
 
@@ -76,3 +77,13 @@ def has_stock_forward(module: nn.Module) -> bool:
     """False once another library or a subclass has changed the forward, which then must not be replaced."""
     forward = _innermost(module, "forward")
     return getattr(forward, "__func__", None) is type(module).forward and forward.__module__.startswith("transformers.")
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Any but those by which transformers collects outputs, which change nothing."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks) or any(
+        getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
+        for hook in module._forward_hooks.values()
+    )

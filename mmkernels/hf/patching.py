@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
-from mmkernels.hf import experts, forwards, positions, processors, saving, towers
+from mmkernels.hf import experts, forwards, mlp_and_norm, positions, processors, saving, towers
 from mmkernels.hf.configs import model_type
 from mmkernels.hf.families import FAMILIES
 from mmkernels.hf.families.base import Family
@@ -215,6 +215,8 @@ def _install(model: Any, family: Family) -> Report:
             report.notes.append(
                 "this tower has no CLS, so the prompt is one extra token, which moves its output slightly"
             )
+    if any(counts := mlp_and_norm.fuse(model)):
+        report.changes.append("fused {} gated MLPs and {} RMSNorms".format(*counts))
     if family.inputs:
         family.install_merger(base)
     if options.merge_window != (1, 1):

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from mmkernels.hf.overrides import is_override
+from mmkernels.hf.overrides import has_foreign_hooks, is_override
 from mmkernels.runtime import backends, gpu
 
 MAX_VIEWS = 16  # beyond this the GPU is the bottleneck, and a graph would only hold memory
@@ -34,21 +33,12 @@ def may_replay(x: Any) -> bool:
 
 def fingerprint(root: nn.Module) -> tuple[Any, ...] | None:
     """Everything in the modules that a graph depends on, or None if one of them may run Python that matters."""
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-        return None
     found: list[Any] = []
     for module in root.modules():
         own, kind = vars(module), type(module)
-        if (
-            module.training
-            or module._forward_pre_hooks
-            or not kind.__module__.startswith(("torch.nn.", "transformers."))
-        ):
+        if module.training or not kind.__module__.startswith(("torch.nn.", "transformers.")):
             return None
-        if ("forward" in own and not is_override(own["forward"])) or any(
-            getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
-            for hook in module._forward_hooks.values()
-        ):
+        if ("forward" in own and not is_override(own["forward"])) or has_foreign_hooks(module):
             return None
         found.append(id(module))
         for tensor in (*module._parameters.values(), *module._buffers.values()):

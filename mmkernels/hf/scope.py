@@ -27,6 +27,7 @@ class _Scope(threading.local):
         self.prefix: Any = None  # gives the tower each view's prompt token
         self.feature_layers: Any = None  # the tower's hidden states that will be read, if not all
         self.depth: int | None = None  # how many tower layers run
+        self.handover: Any = None  # carries a norm's output from one tower layer to the next
         self.keys_only = False  # the tower's mask hides keys, the same for every query
         self.wants_attentions = False
         self.prefix_scores: list[Any] | None = None  # collects each tower layer's prefix attention

@@ -1,27 +1,19 @@
-"""Fused forwards for the attention, MLP and layer of a vision tower. Each calls the stock one for what it can't do."""
+"""Fused forwards for the attention and layers of a vision tower. Each calls the stock one for what it can't do."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mmkernels.hf.overrides import has_stock_forward, override
+from mmkernels.hf.mlp_and_norm import plain_mlp
+from mmkernels.hf.overrides import has_foreign_hooks, has_stock_forward, is_override, override
 from mmkernels.hf.scope import scope
-from mmkernels.nn.plain import is_plain, is_unhooked, project_qkv
-from mmkernels.ops.activation.op import bias_activation
+from mmkernels.nn.plain import is_plain, project_qkv
 from mmkernels.ops.add_norm.op import add_layer_norm
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim
 from mmkernels.ops.dense.op import linear
 from mmkernels.ops.rope.op import apply_rope
-from mmkernels.runtime import gemm
-
-_ACTIVATIONS = {
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "PytorchGELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "QuickGELUActivation": "quick_gelu",
-}
 
 
 class AttentionParts(NamedTuple):
@@ -104,20 +96,10 @@ def _attend_packed(
     return _finish(attention, parts, heads)[0]
 
 
-def _mlp(mlp: Any, stock: Any, names: tuple[str, str, str], hidden_state: Tensor) -> Tensor:
-    first, activation, second = [getattr(mlp, name) for name in names]
-    kind = _ACTIVATIONS.get(type(activation).__name__)
-    if kind is None or not is_unhooked(activation):
-        return stock(hidden_state)
-    if is_plain(first):
-        return second(bias_activation(linear(hidden_state, first.weight), first.bias, kind))
-    return second(bias_activation(first(hidden_state), None, kind))
-
-
 def embed_patches(convolution: Any, stock: Any, input: Tensor) -> Tensor:
-    """A patch embedding as a matrix product. Without instructions for a 16-bit type, torch's convolution crawls."""
+    """A patch embedding as a matrix product, which is faster on a CPU and leaves the tokens' channels dense."""
     weight = convolution.weight
-    if not input.is_cpu or input.dtype in gemm.NATIVE_DTYPES or input.dim() != 4 or type(weight) is not nn.Parameter:
+    if not input.is_cpu or input.dim() != 4 or type(weight) is not nn.Parameter:
         return stock(input)
     height, width = convolution.kernel_size
     patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
@@ -141,18 +123,64 @@ def _layer_scale(layer: Any, branch: int, update: Tensor) -> Tensor:
     return update if factor is None else factor * update
 
 
+class Handover:
+    """Lets a layer's last residual add and the next layer's first norm be one pass."""
+
+    def __init__(self, norms: list[nn.LayerNorm]) -> None:
+        self.norms = norms  # of each layer but the first
+        self.total: Tensor | None = None
+        self.normed: Tensor | None = None
+
+    def take(self, hidden_states: Tensor) -> Tensor | None:
+        total, normed, self.total, self.normed = self.total, self.normed, None, None
+        return normed if total is hidden_states else None
+
+
+def plan_handover(owner: nn.Module, layers: Sequence[Any]) -> Handover | None:
+    """None if anything but transformers' own loop may come between two layers, or run one alone, as checkpoints do."""
+    if torch.compiler.is_compiling() or not has_stock_forward(owner):
+        return None
+    norms = []
+    for index, layer in enumerate(layers):
+        forward: Any = vars(layer).get("forward")
+        if not is_override(forward) or forward.func is not _layer or has_foreign_hooks(layer):
+            return None
+        parts = forward.args[2]
+        norms.append(getattr(layer, parts.norm1))
+        if parts.index != index or layer._compiled_call_impl or _stock_only(layer, parts):
+            return None
+    return Handover(norms[1:])
+
+
+def _stock_only(layer: Any, parts: LayerParts) -> bool:
+    return layer.training and (parts.is_stochastic or layer.gradient_checkpointing)
+
+
+def _can_fuse(norm: Any, x: Tensor) -> bool:
+    return is_plain(norm, nn.LayerNorm) and (weight := norm.weight).dtype == x.dtype and weight.device == x.device
+
+
 def _layer(layer: Any, stock: Any, parts: LayerParts, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if scope.depth is not None and parts.index >= scope.depth:
         return hidden_states
-    norm = getattr(layer, parts.norm2)
-    # transformers does its checkpointing inside the stock forward.
-    stock_only = layer.training and (parts.is_stochastic or layer.gradient_checkpointing)
-    if stock_only or not is_plain(norm, nn.LayerNorm) or norm.weight.dtype != hidden_states.dtype:
+    handover, norm = scope.handover, getattr(layer, parts.norm2)
+    normed = None if handover is None else handover.take(hidden_states)
+    if _stock_only(layer, parts) or not _can_fuse(norm, hidden_states):
         return stock(hidden_states, *args, **kwargs)
-    update = getattr(layer, parts.attention)(getattr(layer, parts.norm1)(hidden_states), *args, **kwargs)
+    normed = getattr(layer, parts.norm1)(hidden_states) if normed is None else normed
+    update = getattr(layer, parts.attention)(normed, *args, **kwargs)
     update = _layer_scale(layer, 1, update[0] if isinstance(update, tuple) else update)
     hidden_states, normed = add_layer_norm(hidden_states, update, norm.weight, norm.bias, norm.eps)
-    return hidden_states + _layer_scale(layer, 2, layer.mlp(normed))
+    update = _layer_scale(layer, 2, layer.mlp(normed))
+    if (
+        handover is None
+        or parts.index >= len(handover.norms)
+        or not _can_fuse(handover.norms[parts.index], hidden_states)
+    ):
+        return hidden_states + update
+    norm = handover.norms[parts.index]
+    handover.total, handover.normed = add_layer_norm(hidden_states, update, norm.weight, norm.bias, norm.eps)
+    return handover.total
 
 
 def fuse_layer(layer: Any, index: int, head_dim: int) -> bool:
@@ -174,7 +202,7 @@ def fuse_layer(layer: Any, index: int, head_dim: int) -> bool:
         _first(mlp, "fc2", "linear_fc2"),
     )
     if all(names) and has_stock_forward(mlp):
-        override(mlp, "forward", _mlp, names)
+        override(mlp, "forward", plain_mlp, names)
 
     attention = getattr(layer, name)
     attention = getattr(attention, "attention", attention)  # DINOv2 nests it in some releases

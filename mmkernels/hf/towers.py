@@ -1,5 +1,6 @@
 """The supported vision towers, and how a prompt token enters each."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from mmkernels.hf.configs import model_type
 from mmkernels.hf.overrides import override, override_by_keyword
 from mmkernels.hf.replay import Replayer, may_replay
 from mmkernels.hf.scope import call_with, scope
-from mmkernels.hf.tower_layers import embed_patches, fuse_layer, is_patch_embedding
+from mmkernels.hf.tower_layers import embed_patches, fuse_layer, is_patch_embedding, plan_handover
 from mmkernels.ops.inject.op import inject_prefix
 
 
@@ -81,18 +82,30 @@ def _run_tower(
     depth = count if wanted is None else max([index % (count + 1) for index in wanted])
     attentions = bool(kwargs.get("output_attentions", tower.config.output_attentions))
     values = {"depth": depth if depth < count else None, "keys_only": kind.keys_only, "wants_attentions": attentions}
-    pixels = args[0] if args else kwargs.get("pixel_values")
+    if wanted is not None and kwargs.get("output_hidden_states") is True:
+        kwargs = {**kwargs, "output_hidden_states": _selection(wanted, count)}
+    pixels, layers = args[0] if args else kwargs.get("pixel_values"), tower.get_submodule(kind.layers)
+    handover = {"handover": plan_handover(tower.get_submodule(kind.layers.rpartition(".")[0]), list(layers)[:depth])}
     # A mask of patches makes transformers read values back, which a graph can't hold.
     if may_replay(pixels) and not kind.keys_only and kind.layers != "blocks" and kwargs.get("attention_mask") is None:
-        output = _replay(replayer, tower, stock, values, pixels, args, kwargs)
+        output = call_with(handover, _replay, replayer, tower, stock, values, pixels, args, kwargs)
     else:
-        output = call_with(values, stock, *args, **kwargs)
+        output = call_with({**values, **handover}, stock, *args, **kwargs)
+    if wanted is not None and len(output.hidden_states or ()) == count:  # see _selection
+        output.hidden_states = (None, *output.hidden_states)
     if depth < count:  # what the skipped layers would have given must not pass for real
         output.last_hidden_state = output.pooler_output = None
         output.hidden_states = tuple(state if i <= depth else None for i, state in enumerate(output.hidden_states))
     if adds_token and getattr(output, "hidden_states", None):
         output.hidden_states = tuple(None if state is None else state[:, 1:] for state in output.hidden_states)
     return output
+
+
+def _selection(wanted: Sequence[int], count: int) -> list[int] | bool:
+    """The hidden states to keep. Given a list, transformers 5.17 leaves the embeddings out and counts from the first
+    layer's output, while later releases count from the embeddings. This list serves both."""
+    states = [index % (count + 1) for index in wanted]
+    return 0 in states or sorted({index - shift for index in states for shift in (0, 1)})
 
 
 def _replay(replayer: Replayer, module: Any, stock: Any, values: dict[str, Any], x: Any, args: Any, kwargs: Any) -> Any:

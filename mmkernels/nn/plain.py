@@ -33,7 +33,7 @@ def is_unhooked(layer: nn.Module) -> bool:
 
 
 def is_plain(layer: Any, kind: type[nn.Module] = nn.Linear) -> bool:
-    return type(layer) is kind and type(layer.weight) is nn.Parameter and is_unhooked(layer)
+    return type(layer) is kind and type(layer._parameters.get("weight")) is nn.Parameter and is_unhooked(layer)
 
 
 def call_linear(layer: Any, x: Tensor) -> Tensor:

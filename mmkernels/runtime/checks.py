@@ -57,6 +57,8 @@ def check_values(valid: Tensor, message: str) -> None:
 
 
 def as_int(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not (isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return value if isinstance(value, (int, torch.SymInt)) else value.__index__()  # type: ignore[return-value]

@@ -22,7 +22,9 @@ def takes_kernel(rows: int, weight_size: int) -> bool:
     """With AVX2 it matches the libraries on many rows and beats them on fewer. Wider CPUs have not been measured, so
     there it gets only what is not bound by arithmetic."""
     build = native.instruction_set
-    return build == "avx2" or rows * weight_size < SMALL_WORK or (rows <= FEW_ROWS and build != "portable")
+    if build == "avx2" or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
+        return build == "avx2"
+    return rows * weight_size < SMALL_WORK or (rows <= FEW_ROWS and build != "portable")
 
 
 def beats_default(dtype: torch.dtype) -> bool:

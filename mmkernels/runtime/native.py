@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 FOLDER = Path(__file__).parents[1] / "_native"
-# malloc often maps a block this large afresh, and faulting it in by 4 KB pages takes longer than most kernels run.
-HUGE_BYTES = 2**22
 
 _kernels: dict[str, Callable[..., None]] = {}
 instruction_set: str | None = None  # None if the extension did not load
@@ -36,10 +34,16 @@ def load(name: str, folder: Path = FOLDER) -> None:
     instruction_set = name
 
 
-def prefer_huge_pages(tensor: Tensor) -> None:
+def wants_huge_pages(tensor: Tensor) -> bool:
+    """malloc often maps such a block afresh, and faulting it in by 4 KB pages takes longer than most kernels run."""
+    return tensor.is_cpu and tensor.nbytes >= 2**21
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
     from mmkernels._native import _C
 
     _C.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def call(kernel: str, *args: Any) -> None:

@@ -8,12 +8,17 @@ Plain eager calls skip the dispatcher (see `direct`), and run the two only once 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib import import_module
+from itertools import compress
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
+from torch.compiler import is_compiling
 
 from mmkernels.runtime import backends, direct, native
 
@@ -57,13 +62,30 @@ def _no_second_derivative(name: str, *_: Any) -> None:
     )
 
 
+def reference_grads(
+    function: Callable[..., Tensor], args: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `function`'s arguments by plain PyTorch, so that they can be differentiated again."""
+    # Fresh views, or an argument that was computed from another would add its gradient to that one's.
+    args = [arg.view_as(arg) if wanted else arg for arg, wanted in zip(args, needed, strict=True)]
+    with backends.backend("reference"):
+        found = iter(torch.autograd.grad(function(*args), list(compress(args, needed)), grad, create_graph=True))
+    return tuple(next(found) if wanted else None for wanted in needed)
+
+
 class _Plan(NamedTuple):
     """What the checks and the allocation gave for one signature."""
 
-    device_type: str
-    outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # sizes, strides and dtype
-    is_single: bool
+    kernel: Callable[..., None]
+    allocators: list[Callable[[], Tensor]]
     tensors: list[int]  # which arguments can need a gradient
+    is_single: bool
+    on_gpu: bool
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    new = partial(like.new_empty(0).new_empty_strided, tuple(like.shape), like.stride())
+    return (lambda: native.with_huge_pages(new())) if native.wants_huge_pages(like) else new
 
 
 def _first_tensor(args: Sequence[Any]) -> Any:
@@ -109,25 +131,42 @@ class Op:
         self._function: Any = type(f"mmkernels_{self.name}", (torch.autograd.Function,), methods)
 
     def __call__(self, *args: Any) -> Any:
-        if not torch.compiler.is_compiling() and (plan := self._plan(args)):
+        # Profiles list an op only if it goes through the dispatcher.
+        if not is_compiling() and not profiler._is_profiler_enabled and (plan := self._plan(args)):
+            kernel, allocators, tensors, is_single, on_gpu = plan
             if torch.is_grad_enabled():
                 if self.reference is None:
                     return self.overload(*args)
-                for index in plan.tensors:
+                for index in tensors:
                     if args[index].requires_grad:
                         return self._function.apply(*args)
-            new = _first_tensor(args).new_empty_strided
-            buffers = [new(sizes, strides, dtype=dtype) for sizes, strides, dtype in plan.outputs]
-            self._fill(plan.device_type, args, buffers)
-            return buffers[0] if plan.is_single else tuple(buffers)
+            outputs: Any
+            if is_single:
+                kernel(*args, outputs := allocators[0]())
+            else:
+                kernel(*args, *(outputs := tuple(map(call, allocators))))
+            if backends.traces:
+                self._record(on_gpu)
+            return outputs
         if self.reference is None or backends.use_kernels(args[0]):
             return self.overload(*args)
         if self.cast and (dtype := autocast_dtype(args[0])):
             args = tuple(self.cast(dtype, args))
         self.check(*args)
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             backends.record(self.name, "reference")
         return self.reference(*args)
+
+    def overwrite(self, *args: Any) -> Tensor:
+        """For an elementwise op whose first argument is no longer needed: where it can, the result takes its memory."""
+        if torch.is_grad_enabled() or is_compiling() or not args[0].is_contiguous():
+            return self(*args)
+        if (plan := self._plan(args)) is None:
+            return self(*args)
+        with profiler.record_function(f"mmkernels::{self.name}") if profiler._is_profiler_enabled else nullcontext():
+            plan.kernel(*args, args[0])
+        self._record(plan.on_gpu)
+        return args[0]
 
     def _plan(self, args: Sequence[Any]) -> _Plan | None:
         """None unless the call can go straight to a kernel."""
@@ -141,12 +180,9 @@ class Op:
             buffers = (outputs,) if isinstance(outputs, Tensor) else outputs
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            plan = self._plans[signature] = _Plan(
-                first.device.type,
-                [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in buffers],
-                isinstance(outputs, Tensor),
-                [index for index, arg in enumerate(args) if isinstance(arg, Tensor)],
-            )
+            module, tensors = MODULES[first.device.type], [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+            kernel, allocators = _kernel(self.package, module, self.name), [_allocator(buffer) for buffer in buffers]
+            plan = self._plans[signature] = _Plan(kernel, allocators, tensors, buffers is not outputs, module == "gpu")
         return plan
 
     def _outputs(self, *args: Any) -> Any:
@@ -172,16 +208,12 @@ class Op:
         if first.numel() == 0:  # whatever is not empty itself is an empty sum
             for buffer in buffers:
                 buffer.zero_()
-        else:
-            self._fill(device_type, args, buffers)
+            return outputs
+        module = MODULES[device_type]
+        buffers = [native.with_huge_pages(buffer) if native.wants_huge_pages(buffer) else buffer for buffer in buffers]
+        _kernel(self.package, module, self.name)(*args, *buffers)
+        self._record(module == "gpu")
         return outputs
 
-    def _fill(self, device_type: str, args: Sequence[Any], buffers: Sequence[Tensor]) -> None:
-        module = MODULES[device_type]
-        if module == "cpu":
-            for buffer in buffers:
-                if buffer.nbytes >= native.HUGE_BYTES:
-                    native.prefer_huge_pages(buffer)
-        _kernel(self.package, module, self.name)(*args, *buffers)
-        if backends.traces:
-            backends.record(self.name, "gpu" if module == "gpu" else f"cpu/{native.instruction_set}")
+    def _record(self, on_gpu: bool) -> None:
+        backends.record(self.name, "gpu" if on_gpu else f"cpu/{native.instruction_set}")

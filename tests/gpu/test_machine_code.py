@@ -87,6 +87,11 @@ MEMORY_BOUND = {
         partial(mmkernels.bias_activation, kind="gelu_tanh"),
         [meta(13, 729, 4304), meta(4304)],
     ),
+    "rms_norm": lambda: (mmkernels.rms_norm, [meta(1, 2000, 3584), meta(3584)]),
+    "gated_activation": lambda: (
+        partial(mmkernels.gated_activation, kind="silu"),
+        [meta(1, 2000, 18944) for _ in range(2)],
+    ),
     "apply_rope": lambda: (
         lambda x: mmkernels.apply_rope(x, *[meta(1, 900, 128).detach()] * 2),
         [meta(1, 32, 900, 128)],

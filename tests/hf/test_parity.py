@@ -93,9 +93,8 @@ def test_bare_towers(tower, device):
     assert "fused attention in 3 of 3 layers" in str(mmkernels.patch(patched))
     with mmkernels.trace() as ran:
         outputs = [each(pixels, output_hidden_states=True) for each in (patched, model)]
-    assert {op: count for (op, _), count in ran.items() if op not in ("dense_qkv", "linear")} == dict.fromkeys(
-        ("prefix_attention", "add_layer_norm", "bias_activation"), 3
-    )
+    counts = {op: count for (op, _), count in ran.items() if op not in ("dense_qkv", "linear")}
+    assert counts == {"prefix_attention": 3, "add_layer_norm": 5, "bias_activation": 3}
     for actual, expected in zip(*[(out.last_hidden_state, *out.hidden_states) for out in outputs], strict=True):
         assert_same(actual, expected)
 

@@ -4,7 +4,7 @@ import torch
 import mmkernels
 from tests.support.accuracy import LAYOUTS, check_op, relayout
 
-OPS = ("inject_prefix", "inject_prefix_backward")
+OPS = ("inject_prefix", "inject_prefix_backward")  # without a norm, backward needs no kernel
 
 
 def oracle(patches, prefix, position, view_index, registers, weight, bias):
@@ -49,7 +49,7 @@ def make_inputs(back_end, dtype, channels, rows=1, count=1, index=None, register
     ids=str,
 )
 def test_values_and_gradients(back_end, dtype, options):
-    check_op(back_end, fused, oracle, make_inputs(back_end, dtype, **options), OPS)
+    check_op(back_end, fused, oracle, make_inputs(back_end, dtype, **options), OPS[: 1 + ("norm" in options)])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
@@ -69,7 +69,7 @@ def test_any_size(back_end, draw):
     channels, rows, norm = draw.randint(8, 100), draw.choice([1, 3]), draw.randint(0, 2)
     count, registers = draw.randint(0, 3), draw.randint(0, 3)
     inputs = make_inputs(back_end, torch.bfloat16, channels, rows, count, None, registers, norm)
-    check_op(back_end, fused, oracle, inputs, OPS)
+    check_op(back_end, fused, oracle, inputs, OPS[: 1 + bool(norm)])
 
 
 def test_short_forms_of_the_prefix_and_tables(back_end):

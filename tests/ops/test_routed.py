@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import mmkernels
 from mmkernels.runtime import gemm
@@ -89,12 +90,16 @@ def test_strides(back_end, layout):
     check_linear(back_end, [relayout(tensor, layout) for tensor in inputs], [grad])
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("route", ["kernel", "default GEMM", "oneDNN"][: 2 + torch.backends.mkldnn.is_available()])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_both_cpu_gemms(back_end, layout, monkeypatch):
-    monkeypatch.setattr(gemm, "PREFER_ONEDNN", not gemm.PREFER_ONEDNN)
-    inputs = linear_inputs(back_end, make_mask(back_end, 2, 30), 40, 24)
-    check_linear(back_end, [relayout(tensor, layout) for tensor in inputs])
+def test_every_cpu_route(back_end, dtype, route, layout, monkeypatch):
+    if not back_end.name.startswith("cpu"):
+        pytest.skip("only the CPU has several")
+    monkeypatch.setattr(gemm, "takes_kernel", lambda *_: route == "kernel")
+    monkeypatch.setattr(gemm, "PREFER_ONEDNN", route == "oneDNN")
+    inputs = tree_map(lambda x: relayout(x, layout), qkv_inputs(back_end, (2, 30), 40, (5, 2), 24, dtype))
+    rope = [relayout(back_end.randn(1, 30, 24, dtype=dtype), layout) for _ in range(2)]
+    check_qkv(back_end, inputs, make_mask(back_end, 2, 30), 24, rope)
 
 
 @pytest.mark.parametrize(

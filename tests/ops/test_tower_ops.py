@@ -1,17 +1,21 @@
-"""The ops around attention in a tower layer: residual + norm, bias + activation, and the dense projections."""
+"""The ops around attention in a layer: norms and activations."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import mmkernels
-from mmkernels.ops.dense.op import fused_qkv, linear
-from mmkernels.runtime import gemm
+from mmkernels.ops.activation.op import activate
+from mmkernels.ops.activation.recompute import activated_linear
 from tests.support.accuracy import LAYOUTS, check_op, relayout
 
 NORM_OPS = ("add_layer_norm", "add_layer_norm_backward")
 ACTIVATION_OPS = ("bias_activation", "bias_activation_backward")
+GATED_OPS = ("gated_activation", "gated_activation_backward")
 ACTIVATIONS = {
+    "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
@@ -61,20 +65,42 @@ def test_strides(back_end, layout):
     check_op(back_end, fused, oracle, (x, bias), ACTIVATION_OPS, [grad])
 
 
-def test_dense_qkv(back_end, dtype):
-    weights = [back_end.randn(width, 48, dtype=dtype, scale=0.15) for width in (136, 40, 40)]
-    biases = [back_end.randn(136, dtype=dtype), None, back_end.randn(40, dtype=dtype)]
-    inputs = [back_end.randn(2, 41, 48, dtype=dtype), *[t for pair in zip(weights, biases, strict=True) for t in pair]]
-    check_op(back_end, fused_qkv, lambda x, *p: [F.linear(x, *p[i : i + 2]) for i in (0, 2, 4)], inputs, ("dense_qkv",))
+@pytest.mark.parametrize("shape", [(2, 37, 384), (5, 43), (0, 3, 8)], ids=str)
+def test_rms_norm(back_end, dtype, shape):
+    inputs = back_end.randn(*shape, dtype=dtype) + 1, back_end.randn(shape[-1], dtype=dtype)
+    ops = ("rms_norm", "rms_norm_backward") if shape[0] else ()
+    check_op(back_end, mmkernels.rms_norm, lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6), inputs, ops)
 
 
-@pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_linear_on_every_cpu_gemm(back_end, dtype, onednn, layout, monkeypatch):
-    monkeypatch.setattr(gemm, "PREFER_ONEDNN", onednn)
-    monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
-    inputs = [relayout(back_end.randn(*shape, dtype=dtype), layout) for shape in ((2, 60, 72), (80, 72), (80,))]
-    check_op(back_end, linear, F.linear, inputs, ())
+def test_gated_activation(back_end, dtype, kind, layout):
+    x, up, grad = (relayout(back_end.randn(2, 19, 300, dtype=dtype, scale=2), layout) for _ in range(3))
+    fused, oracle = partial(mmkernels.gated_activation, kind=kind), lambda x, up: ACTIVATIONS[kind](x) * up
+    check_op(back_end, fused, oracle, (x, up), GATED_OPS, [grad])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation_is_redone_for_the_next_layers_gradient(back_end, dtype, gated):
+    def fused(x, other, weight, bias):
+        return activated_linear(x, *((None, other) if gated else (other, None)), "silu", weight, bias, True)
+
+    def oracle(x, other, weight, bias):
+        return F.linear(F.silu(x) * other if gated else F.silu(x + other), weight, bias)
+
+    shapes = ((2, 9, 40), (2, 9, 40) if gated else (40,), (24, 40), (24,))
+    inputs = [back_end.randn(*shape, dtype=dtype) for shape in shapes]
+    check_op(back_end, fused, oracle, inputs, GATED_OPS if gated else ACTIVATION_OPS)
+
+
+@torch.no_grad()
+def test_inference_overwrites_only_an_input_that_it_owns(back_end):
+    x, up = back_end.randn(9, 43), back_end.randn(9, 43)
+    before, expected = x.clone(), activate(x, None, up, "silu")
+    assert torch.equal(x, before)
+    actual = activate(x, None, up, "silu", owns_x=True)
+    assert torch.equal(actual, expected)
+    assert (actual is x) == (back_end.name != "reference")
 
 
 def test_errors(back_end):
@@ -83,5 +109,7 @@ def test_errors(back_end):
         mmkernels.add_layer_norm(x, x[:1], x[0])
     with pytest.raises(ValueError, match=r"bias must have shape \[8\]"):
         mmkernels.bias_activation(x, x[0, :4], "gelu")
+    with pytest.raises(ValueError, match=r"up must have shape \[3, 8\]"):
+        mmkernels.gated_activation(x, x[:1], "silu")
     with pytest.raises(ValueError, match="kind must be one of gelu"):
         mmkernels.bias_activation(x, None, "relu")

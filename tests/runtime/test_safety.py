@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.data import DataLoader
 
 import mmkernels
+from mmkernels.runtime import gemm
 from tests.support.calls import CALLS, differentiate, make_inputs, record_ops
 
 
@@ -60,7 +61,9 @@ def test_damaged_arguments_raise_or_run(back_end, name):
 @pytest.mark.parametrize(
     ("order", "count"), [([0, 1, 9], 1), ([0, -1, 2], 1), ([1, 1, 2], 1), ([0, 1, 2], 4), ([0, 1, 2], -1)]
 )
-def test_a_forged_plan_is_refused(order, count):
+@pytest.mark.parametrize("kernel", [False, True])
+def test_a_forged_plan_is_refused(order, count, kernel, monkeypatch):
+    monkeypatch.setattr(gemm, "takes_kernel", lambda *_: kernel)
     plan = mmkernels.RoutingPlan(torch.tensor([order], dtype=torch.int32), torch.tensor([count], dtype=torch.int32))
     with pytest.raises(ValueError, match="each token exactly once"):
         mmkernels.routed_linear(torch.randn(1, 3, 8), plan, torch.randn(4, 8), torch.randn(4, 8))

@@ -54,6 +54,8 @@ CALLS = {
     ),
     "add_norm": (mm.add_layer_norm, lambda n: [(2, n, 24), (2, n, 24), (24,), (24,)]),
     "activation": (lambda x, bias: mm.bias_activation(x, bias, "gelu"), lambda n: [(2, n, 24), (24,)]),
+    "rms_norm": (mm.rms_norm, lambda n: [(2, n, 24), (24,)]),
+    "gated": (lambda x, up: mm.gated_activation(x, up, "silu"), lambda n: [(2, n, 24)] * 2),
     "dense_linear": (fused_linear, lambda n: [(2, n, 24), (40, 24), (40,)]),
     "dense_qkv": (fused_qkv, lambda n: [(2, n, 24), *[(40, 24), (40,)] * 3]),
 }

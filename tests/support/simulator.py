@@ -119,3 +119,5 @@ def install(monkeypatch):
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda source, defines, architecture: (source, defines))
     monkeypatch.setattr(gpu, "architecture", lambda device: 90)
     monkeypatch.setitem(registry.MODULES, "cpu", "gpu")
+    for op in registry.OPS.values():
+        monkeypatch.setattr(op, "_plans", {})

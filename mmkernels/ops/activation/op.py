@@ -1,15 +1,27 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mmkernels.ops.activation import reference
 from mmkernels.runtime.checks import check_rows, check_tensor
-from mmkernels.runtime.registry import Op, cast_down
+from mmkernels.runtime.registry import Op, cast_down, cast_to_widest, reference_grads
 
 
 def bias_activation(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    """``activation(x + bias)`` in one pass; `kind` is "gelu", "gelu_tanh" or "quick_gelu"."""
+    """``activation(x + bias)`` in one pass; `kind` is "gelu", "gelu_tanh", "quick_gelu" or "silu"."""
     return _activation(x, bias, kind)
+
+
+def gated_activation(x: Tensor, up: Tensor, kind: str) -> Tensor:
+    """``activation(x) * up`` in one pass: SwiGLU for "silu", and GeGLU for the other kinds."""
+    return _gated(x, up, kind)
+
+
+def activate(x: Tensor, bias: Tensor | None, up: Tensor | None, kind: str, owns_x: bool = False) -> Tensor:
+    """Either of the two above. With `owns_x`, inference may overwrite `x`."""
+    op, other = (_activation, bias) if up is None else (_gated, up)
+    return op.overwrite(x, other, kind) if owns_x else op(x, other, kind)
 
 
 def _check(x: Tensor, bias: Tensor | None, kind: str) -> None:
@@ -22,6 +34,16 @@ def _check(x: Tensor, bias: Tensor | None, kind: str) -> None:
 
 def _check_backward(grad: Tensor, x: Tensor, bias: Tensor | None, kind: str) -> None:
     _check(x, bias, kind)
+    check_tensor("grad", grad, x.shape, x)
+
+
+def _check_gated(x: Tensor, up: Tensor, kind: str) -> None:
+    _check(x, None, kind)
+    check_tensor("up", up, x.shape, x)
+
+
+def _check_gated_backward(grad: Tensor, x: Tensor, up: Tensor, kind: str) -> None:
+    _check_gated(x, up, kind)
     check_tensor("grad", grad, x.shape, x)
 
 
@@ -39,16 +61,48 @@ _activation_backward = Op(
     _check_backward,
     lambda grad, *_: grad.new_empty(grad.shape),
 )
+_gated = Op(
+    __package__,
+    "gated_activation(Tensor x, Tensor up, str kind) -> Tensor",
+    _check_gated,
+    lambda x, *_: x.new_empty(x.shape),
+    reference.gated_activation,
+    cast_to_widest,
+)
+_gated_backward = Op(
+    __package__,
+    "gated_activation_backward(Tensor grad, Tensor x, Tensor up, str kind) -> (Tensor, Tensor)",
+    _check_gated_backward,
+    lambda grad, *_: (grad.new_empty(grad.shape), grad.new_empty(grad.shape)),
+)
+
+
+def activation_grads(
+    grad: Tensor, x: Tensor, bias: Tensor | None, up: Tensor | None, kind: str, for_bias: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Of `x`, `bias` and `up`."""
+    if up is not None:
+        grad, grad_up = _gated_backward(grad, x, up, kind)
+        return grad, None, grad_up
+    grad = _activation_backward(grad, x, bias, kind)
+    return grad, grad.sum_to_size(grad.shape[-1:]) if for_bias else None, None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, ctx.kind = inputs
-    ctx.save_for_backward(x, bias)
+    x, other, ctx.kind = inputs
+    ctx.save_for_backward(x, other)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad = _activation_backward(grad, *ctx.saved_tensors, ctx.kind)
-    return grad, grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[1] else None, None
+    x, bias = ctx.saved_tensors
+    return activation_grads(grad, x, bias, None, ctx.kind, ctx.needs_input_grad[1])
+
+
+def _backward_gated(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        return reference_grads(gated_activation, (*ctx.saved_tensors, ctx.kind), ctx.needs_input_grad, grad)
+    return *_gated_backward(grad, *ctx.saved_tensors, ctx.kind), None
 
 
 _activation.differentiate(_backward, _save)
+_gated.differentiate(_backward_gated, _save)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmkernels.ops.add_norm import reference
 from mmkernels.runtime.checks import check_limit, check_rows, check_tensor
-from mmkernels.runtime.registry import Op, cast_down, cast_to_widest
+from mmkernels.runtime.registry import Op, cast_down, cast_to_widest, reference_grads
 
 MAX_CHANNELS = 32768  # a GPU program holds one whole row
 _MAX_GROUPS = 1024
@@ -17,6 +17,11 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """``x + update`` and its LayerNorm over the last dimension, in one pass."""
     return _add_norm(x, update, weight, bias, float(eps))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """Llama's RMSNorm over the last dimension, in one pass. For backward it keeps only `x`."""
+    return _rms_norm(x, weight, float(eps))
 
 
 def cast_for_norm(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:
@@ -73,3 +78,33 @@ def _backward(ctx: Any, grad_total: Tensor, grad_normed: Tensor) -> tuple[Tensor
 
 
 _add_norm.differentiate(_backward, _save)
+
+_rms_norm = Op(
+    __package__,
+    "rms_norm(Tensor x, Tensor weight, float eps) -> Tensor",
+    lambda x, weight, eps: _check(x, x, weight, None, eps),
+    lambda x, *_: x.new_empty(x.shape),
+    reference.rms_norm,
+    cast_to_widest,
+)
+_rms_norm_backward = Op(
+    __package__,
+    "rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
+    lambda grad, *rest: _check_backward(grad, grad, *rest),
+    _allocate_backward,
+)
+
+
+def _save_rms(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _backward_rms(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():
+        return reference_grads(rms_norm, (*ctx.saved_tensors, ctx.eps), ctx.needs_input_grad, grad)
+    grad, sums = _rms_norm_backward(grad, *ctx.saved_tensors, ctx.eps)
+    return grad, sums[:, 0].sum(0).to(grad.dtype) if ctx.needs_input_grad[1] else None, None
+
+
+_rms_norm.differentiate(_backward_rms, _save_rms)

@@ -11,22 +11,34 @@ from mmkernels.runtime import backends, gemm, gpu
 from mmkernels.runtime.checks import check_rows, check_tensor
 from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
+_SMALL_WEIGHT = 2**16
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
     size = weight.numel()
-    if x.is_cpu and size and weight.dim() == 2 and type(x) is Tensor and x.layout is torch.strided and not x.is_nested:
+    if not x.is_cpu or (not torch.compiler.is_compiling() and size < _SMALL_WEIGHT and _is_small(x, weight)):
+        return torch.nn.functional.linear(x, weight, bias)
+    if size and type(x) is Tensor and weight.dim() == 2 and x.layout is torch.strided and not x.is_nested:
         rows = x.numel() // weight.shape[1]
-        # A weight that serves few rows comes from memory, which is as slow as 8 rows' arithmetic.
-        if rows and max(rows, 8) * size >= gemm.SMALL_WORK and backends.use_kernels(x):
-            if dtype := autocast_dtype(x):
-                x, weight, bias = cast_down(dtype, (x, weight, bias))
-            if gemm.takes_kernel(rows, size):
-                return fused_linear(x, weight, bias)
-            if rows > gemm.FEW_ROWS and gemm.beats_default(x.dtype) and x.dtype == weight.dtype:
-                product = _LibraryLinear.apply if torch.is_grad_enabled() else _library_product
-                return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
+        if gemm.takes_kernel(rows, size):
+            return fused_linear(x, weight, bias)
+        dtype = autocast_dtype(x)
+        if (
+            rows > gemm.FEW_ROWS
+            and gemm.beats_default(dtype or x.dtype)
+            and (dtype or x.dtype == weight.dtype)
+            and backends.use_kernels(x)
+        ):
+            x, weight, bias = cast_down(dtype or x.dtype, (x, weight, bias))
+            product = _LibraryLinear.apply if torch.is_grad_enabled() else _library_product
+            return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def _is_small(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's cheaper call wins."""
+    return x.dtype is torch.float32 and x.numel() * weight.shape[0] < gemm.SMALL_WORK
 
 
 def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -62,7 +74,7 @@ class _LibraryLinear(torch.autograd.Function):
         _save_linear(ctx, (x, weight, bias), None)
         return _library_product(x, weight, bias)
 
-    backward = staticmethod(_linear_backward)  # type: ignore[assignment]
+    backward = staticmethod(_linear_backward)
 
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
@@ -120,7 +132,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     x, *weights = ctx.saved_tensors
-    needed, total, results = ctx.needs_input_grad, None, []
+    needed, total = ctx.needs_input_grad, None
+    results: list[Tensor | None] = []
     for i, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
         if needed[0] and (total is None or grad.is_cpu):
             total = linear(grad, weight.T) if total is None else total + linear(grad, weight.T)

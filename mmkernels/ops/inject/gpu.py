@@ -4,14 +4,18 @@ from torch import Tensor
 
 from mmkernels.ops.add_norm.gpu import row_options
 from mmkernels.ops.inject import kernels
-from mmkernels.ops.inject.rows import prefix_rows
+from mmkernels.ops.inject.views import check_view_index
 from mmkernels.runtime import gpu
 
 
 def _launch(kernel: Any, programs: int, inputs: tuple[Any, ...], *rest: Any) -> None:
     patches, prefix, position, view_index, registers, weight = inputs
     views, count, channels = patches.shape
-    patches, prefix = gpu.dense_rows(patches), gpu.dense_rows(prefix_rows(views, prefix, view_index))
+    check_view_index(prefix, view_index)
+    patches, prefix = (
+        gpu.dense_rows(patches),
+        gpu.dense_rows(prefix.expand(views, -1, -1) if view_index is None else prefix),
+    )
     register_count = 0 if registers is None else len(registers)
     gpu.launch(
         kernel,

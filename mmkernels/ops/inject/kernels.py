@@ -60,24 +60,21 @@ def inject_backward(
     real = cols < CHANNELS
     total = tl.zeros((BLOCK,), tl.float32)
     grad_weight, grad_bias = total, total
-    if weight is not None:
-        gain = tl.load(weight + cols, real, 0.0).to(tl.float32)
+    gain = tl.load(weight + cols, real, 0.0).to(tl.float32)
     for index in range(views):
         view = tl.cast(index, tl.int64)
         flow = tl.load(grad + view * grad_strides[0] + token * grad_strides[1] + cols, real, 0.0).to(tl.float32)
-        if weight is not None:
-            values = _assemble(
-                view, token, patches, patch_strides, prefix, prefix_strides, prefix_rows, position, view_index,
-                registers, PREFIX, REGISTERS, CHANNELS, BLOCK,
-            )  # fmt: skip
-            normed, scale = standardize(values, real, eps, CHANNELS)
-            grad_weight += flow * normed
-            grad_bias += flow
-            flow = standardize_backward(flow * gain, normed, scale, CHANNELS)
+        values = _assemble(
+            view, token, patches, patch_strides, prefix, prefix_strides, prefix_rows, position, view_index,
+            registers, PREFIX, REGISTERS, CHANNELS, BLOCK,
+        )  # fmt: skip
+        normed, scale = standardize(values, real, eps, CHANNELS)
+        grad_weight += flow * normed
+        grad_bias += flow
+        flow = standardize_backward(flow * gain, normed, scale, CHANNELS)
         total += flow
         tl.store(grad_prefix + (view * PREFIX + token) * CHANNELS + cols, flow, real & (token < PREFIX))
         tl.store(grad_patches + (view * (length - LEAD) + token - LEAD) * CHANNELS + cols, flow, real & (token >= LEAD))
     tl.store(sums + token * CHANNELS + cols, total, real)
-    if weight is not None:
-        tl.store(sums + (token + length) * CHANNELS + cols, grad_weight, real)
-        tl.store(sums + (token + length + length) * CHANNELS + cols, grad_bias, real)
+    tl.store(sums + (token + length) * CHANNELS + cols, grad_weight, real)
+    tl.store(sums + (token + length + length) * CHANNELS + cols, grad_bias, real)

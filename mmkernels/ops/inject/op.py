@@ -89,15 +89,16 @@ def _cast(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:
 def _check_backward(grad: Tensor, patches: Tensor, prefix: Tensor, *rest: Any) -> None:
     position, view_index, registers, weight, eps = rest
     _check(patches, prefix, position, view_index, registers, weight, None, eps)
+    check_tensor("norm_weight", weight, ("C",))
     check_tensor("grad", grad, (patches.shape[0], _length(patches, prefix, registers), patches.shape[2]), patches)
 
 
 def _allocate_backward(grad: Tensor, patches: Tensor, prefix: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    (views, length, channels), has_norm = grad.shape, rest[3] is not None
+    views, length, channels = grad.shape
     return (
         grad.new_empty(patches.shape),
         grad.new_empty(views, prefix.shape[1], channels, dtype=torch.float32),
-        grad.new_empty(3 if has_norm else 1, length, channels, dtype=torch.float32),
+        grad.new_empty(3, length, channels, dtype=torch.float32),
     )
 
 
@@ -110,8 +111,8 @@ _inject = Op(
     reference.inject_prefix,
     _cast,
 )
-# Returns the gradient of the patches, that of each view's prefix, and sums over views: of the assembled tokens'
-# gradient and, with a norm, of its weight's and bias's.
+# Only with a norm. Returns the gradient of the patches, that of each view's prefix, and sums over views: of the
+# assembled tokens' gradient, and of the norm's weight's and bias's.
 _inject_backward = Op(
     __package__,
     f"inject_prefix_backward(Tensor grad, {_INPUTS}, float eps) -> (Tensor, Tensor, Tensor)",
@@ -129,15 +130,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     patches, prefix, position, view_index, registers, weight = ctx.saved_tensors
     count, lead = prefix.shape[1], grad.shape[1] - ctx.patches_shape[1]
-    patches = grad[:, lead:] if patches is None else patches
-    grad_patches, grad_prefix, sums = _inject_backward(
-        grad, patches, prefix, position, view_index, registers, weight, ctx.eps
-    )
+    if weight is None:  # the patches' gradient is then a view, and a sum over views is all the work
+        grad_patches, grad_prefix = grad[:, lead:], grad[:, :count].float()
+        sums = grad.sum(0, keepdim=True) if any(ctx.needs_input_grad[1:5]) else grad[:1]
+    else:
+        grad_patches, grad_prefix, sums = _inject_backward(
+            grad, patches, prefix, position, view_index, registers, weight, ctx.eps
+        )
     if view_index is not None:
         grad_prefix = grad_prefix.new_zeros(prefix.shape).index_add(0, view_index, grad_prefix)
     elif prefix.shape[0] == 1:
         grad_prefix = sums[:1, :count]
-    grad_position = torch.cat((sums[0, :count], sums[0, lead:]))
+    grad_position = sums[0] if lead == count else torch.cat((sums[0, :count], sums[0, lead:]))
     grad_norm = (None, None) if weight is None else sums[1:].sum(1).unbind()
     results: Any = (grad_patches, grad_prefix, grad_position, None, sums[0, count:lead], *grad_norm, None)
     return tuple(

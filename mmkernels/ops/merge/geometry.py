@@ -1,6 +1,7 @@
 """Token counts, and the table of grids that csrc/window_geometry.h reads."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mmkernels.runtime.checks import as_int, as_pair
@@ -13,6 +14,8 @@ class Layout(NamedTuple):
 
 
 def as_window(window: Any) -> tuple[int, int]:
+    if type(window) is int and window > 0:
+        return window, window
     pair = as_pair("window", window) if hasattr(window, "__len__") else (as_int("window", window),) * 2
     if pair[0] < 1 or pair[1] < 1:
         raise ValueError(f"window must be at least 1, got {window}")
@@ -37,6 +40,11 @@ def count_tokens(sizes: Sequence[int], window: Sequence[int]) -> int:
 
 
 def layout(sizes: Sequence[int], window: Sequence[int], prefix: int) -> Layout:
+    return _layout(tuple(sizes), tuple(window), prefix)
+
+
+@lru_cache(64)
+def _layout(sizes: tuple[int, ...], window: tuple[int, ...], prefix: int) -> Layout:
     runs: list[tuple[int, int, int, int]] = []
     cell, token = prefix, 0
     for grid in pairs(sizes):

@@ -23,7 +23,9 @@ def window_merge(x: Tensor, grid: Sizes, window: int | Sizes, *, prefix: int = 0
 def window_merge_packed(x: Tensor, grids: Sequence[Sizes] | Tensor, window: int | Sizes) -> Tensor:
     """`window_merge` for grids of different sizes, one after another in `x`, ``[sum(H*W), C]``."""
     listed = grids.tolist() if isinstance(grids, Tensor) else grids
-    return _merge_packed(x, [size for grid in listed for size in as_pair("each of grids", grid)], as_window(window))
+    return _merge_packed(
+        x, tuple([size for grid in listed for size in as_pair("each of grids", grid)]), as_window(window)
+    )
 
 
 def _check_geometry(sizes: Sizes, window: Sizes, prefix: int) -> None:

@@ -65,6 +65,4 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(cos, sin)
 
 
-rotate.differentiate(
-    lambda ctx, grad: (rotate.overload(grad, *ctx.saved_tensors, not ctx.transposed), None, None, None), _save
-)
+rotate.differentiate(lambda ctx, grad: (rotate(grad, *ctx.saved_tensors, not ctx.transposed), None, None, None), _save)

@@ -221,7 +221,7 @@ def _backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
     x, order, text_count, cos, sin, *weights = ctx.saved_tensors
     grads, needed = list(output_grads), ctx.needs_input_grad
     if cos is not None:
-        grads[:2] = [rope_op.rotate.overload(grad, cos, sin, True) for grad in grads[:2]]
+        grads[:2] = [rope_op.rotate(grad, cos, sin, True) for grad in grads[:2]]
     results: list[Tensor | None] = [None] * len(needed)
     if needed[0]:
         results[0] = _input_grad(grads, order, text_count, weights[::2], weights[1::2])
