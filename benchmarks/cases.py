@@ -53,7 +53,7 @@ LLMS = {
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward + backward"
 
 # tower, views, window, direction
-MERGE = [("CLIP-L/336", views, 2, FORWARD) for views in (1, 13, 30, 256)] + [
+MERGE = [("CLIP-L/336", views, 2, FORWARD) for views in (1, 13, 30, 130, 256)] + [
     ("CLIP-L/336", 13, 2, BACKWARD),
     ("CLIP-L/336", 256, 2, BACKWARD),
     ("SigLIP-400M", 5, 3, FORWARD),
@@ -81,7 +81,7 @@ if ON_GPU:
     ROUTED += [("Llama-3-8B", 8192, "scattered", FORWARD)]
 else:
     ROUTED += [("SmolLM2-135M", 11520, "contiguous", FORWARD)]
-DECODE_CONTEXTS = (512, 32768) if ON_GPU else (512, 4096)
+DECODE_CONTEXTS = (512, 4096, 32768)
 
 
 def name_of(case: tuple) -> str:

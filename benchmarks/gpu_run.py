@@ -29,6 +29,7 @@ def run_until_done(arguments: list[str], results: Path, log: Path, deadline: flo
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            journal.mark_cut_off(results, process.pid)
             break
         if 0 <= code <= 5 or len(journal.read(results)) == before:  # pytest ended by itself, or is stuck
             return code in (0, 1, 5)

@@ -21,13 +21,20 @@ def read(path: Path) -> dict[str, dict[str, Any]]:
     return {entry["id"]: entry for entry in entries}
 
 
+def mark_cut_off(path: Path, process: int) -> None:
+    """For a process that was stopped on purpose: the case that it was in did not crash."""
+    for entry in read(path).values():
+        if entry.get("process") == process:
+            _append(path, {"id": entry["id"], "outcome": "cut off"})
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--journal", type=Path, help="append one JSON line for each case to this file")
     parser.addoption("--shard", default="0/1", help="run only part i of n, as i/n")
 
 
-def _append(config: pytest.Config, entry: dict[str, Any]) -> None:
-    if path := config.getoption("journal"):
+def _append(path: Path | None, entry: dict[str, Any]) -> None:
+    if path:
         with path.open("a") as file:
             file.write(json.dumps(entry) + "\n")
 
@@ -38,11 +45,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     done = read(path) if path else {}
     items[:] = [item for item in items[part::parts] if item.nodeid not in done]
     if path and "machine" not in done:
-        _append(config, {"id": "machine", **machine.describe()})
+        _append(path, {"id": "machine", **machine.describe()})
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    _append(item.config, {"id": item.nodeid, "outcome": "crashed"})
+    _append(item.config.getoption("journal"), {"id": item.nodeid, "outcome": "crashed", "process": os.getpid()})
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,7 +58,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Iterator[Any]:
     if report.when == "call" or not report.passed:
         details = getattr(getattr(item, "funcargs", {}).get("benchmark"), "extra_info", {})
         error = {"error": report.longreprtext[-3000:]} if report.failed else {}
-        _append(item.config, {"id": item.nodeid, "outcome": report.outcome, **details, **error})
+        _append(item.config.getoption("journal"), {"id": item.nodeid, "outcome": report.outcome, **details, **error})
     if report.failed and item.config.getoption("journal") and torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()

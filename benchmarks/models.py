@@ -1,5 +1,6 @@
 """Real architectures with random weights, so that the model benchmarks need no download."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -83,16 +84,28 @@ def with_liger(model: Any) -> Any:
     """Liger-Kernel's RMSNorm and SwiGLU on this one model's layers."""
     from liger_kernel.transformers import apply_liger_kernel_to_qwen2
 
-    if not vars(model).get("has_liger"):
-        apply_liger_kernel_to_qwen2(rope=False, fused_linear_cross_entropy=False, model=model.model.language_model)
-        model.has_liger = True
+    apply_liger_kernel_to_qwen2(rope=False, fused_linear_cross_entropy=False, model=model.model.language_model)
+    return model
+
+
+def with_liger_loss(model: Any) -> Any:
+    """Liger-Kernel's fused LM head and loss, as its own forwards use it."""
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    def forward(labels: torch.Tensor, **inputs: Any) -> Any:
+        hidden = model.model(**inputs).last_hidden_state[:, :-1].flatten(0, 1)
+        return SimpleNamespace(
+            loss=LigerFusedLinearCrossEntropyLoss()(model.lm_head.weight, hidden, labels[:, 1:].flatten())
+        )
+
+    model.forward = forward
     return model
 
 
 def saved_bytes(steps: dict[str, Any]) -> dict[str, int]:
-    """Activation memory: what the first two training steps keep for backward, weights aside."""
+    """Activation memory: what each training step keeps for backward, weights aside."""
     sizes = {}
-    for name, step in list(steps.items())[:2]:
+    for name, step in steps.items():
         storages: dict[int, int] = {}
 
         def note(tensor: torch.Tensor, storages: dict[int, int] = storages) -> torch.Tensor:

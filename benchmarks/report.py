@@ -4,6 +4,7 @@ import json
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ SECTIONS = {
     "test_tower_op": ("Other tower ops, 5 views of CLIP-L/336", "op, direction"),
     "test_split_image": ("Image splitting", "height, width"),
     "test_attention_module": ("PrefixAttention against nn.MultiheadAttention", "case"),
+    "test_merger_module": ("VisualMerger with a projector", "case"),
+    "test_routed_module": ("RoutedQKV against gather/scatter", "case"),
     "test_smolvlm_prefill": ("SmolVLM-256M prefill, same maths, experts on", "views"),
     "test_clip_tower": ("CLIP-L/336 tower", "views"),
     "test_decode": ("SmolVLM-256M decode, one token, experts on", "cached tokens"),
@@ -31,9 +34,16 @@ COST_TABLES = {
     "test_merger_windows": "MammothModa's merger: time to the first token",
     "test_prompt_cls": "PIP-MM's prompt CLS: time for a whole answer",
 }
+# A case, and its usual and its tenfold size.
+TENFOLD = {
+    "merge, 13 to 130 views": ("test_merge[{}-CLIP-L/336, {}, 2, forward]", 13, 130),
+    "attention, 2 to 20 views": ("test_attention[{}-CLIP-L/336, {}, forward]", 2, 20),
+    "routed QKV, 1,152 to 11,520 tokens": ("test_routed_qkv[{}-SmolLM2-135M, {}, contiguous, forward]", 1152, 11520),
+}
 # A label, a pattern for the case, and the peer that users run today.
 HEADLINES = (
     ("SmolVLM-256M prefill", r"smolvlm_prefill\[{}-1\]", "stock"),
+    ("SmolVLM-256M decode", r"decode\[{}-512\]", "stock"),
     ("Training step, reference model", r"training_step\[{}\]", "stock"),
     ("Attention forward, 577 tokens", r"attention\[{}-CLIP-L/336, (2|13), forward\]", "SDPA"),
     ("Routed QKV + RoPE, 1,152 tokens", r"routed_qkv\[{}-SmolLM2-135M, 1152, contiguous, forward\]", "gather/scatter"),
@@ -53,9 +63,9 @@ def megabytes(size: float | None) -> str:
     return "" if size is None else f"{size / 1e6:,.0f}"
 
 
-def speedup(entry: Entry, peers: Iterable[str], key: str = "seconds") -> float | None:
+def speedup(entry: Entry, peers: Iterable[str], key: str = "seconds", ours: str = OURS) -> float | None:
     times = [entry[key][peer] for peer in peers if entry[key].get(peer)]
-    return min(times) / entry[key][OURS] if times and entry[key][OURS] else None
+    return min(times) / entry[key][ours] if times and entry[key].get(ours) else None
 
 
 def ratio(value: float | None) -> str:
@@ -94,11 +104,28 @@ def race_table(entries: list[Entry], describe: str, key: str = "seconds") -> str
 
 def target_rows(entries: list[Entry], device: str) -> Iterator[list[str]]:
     for target in TARGETS[device]:
-        found = [speedup(entry, target.peers) for entry in entries if re.search(target.pattern, entry["id"])]
+        found = [
+            speedup(entry, target.peers, target.measure, target.ours)
+            for entry in entries
+            if re.search(target.pattern, entry["id"])
+        ]
         if values := sorted(value for value in found if value):
             span = " to ".join(dict.fromkeys([ratio(values[0]), ratio(values[-1])]))
             met = f"{sum(value >= target.ratio for value in values)} of {len(values)}"
             yield [target.work, "; ".join(target.peers), ratio(target.ratio), span, met]
+
+
+def growth_rows(entries: list[Entry]) -> Iterator[list[str]]:
+    def row(work: str, small: tuple[Entry, str], large: tuple[Entry, str]) -> list[str]:
+        return [work, *(ratio(large[0][key][large[1]] / small[0][key][small[1]]) for key in ("seconds", "peak_bytes"))]
+
+    by_case = {entry["id"].partition("::")[2]: entry for entry in entries}
+    for (work, (pattern, *sizes)), dtype in product(TENFOLD.items(), ("fp32", "bf16")):
+        pair = [by_case.get(pattern.format(dtype, size)) for size in sizes]
+        if pair[0] and pair[1]:
+            yield row(f"{work}, {dtype}", (pair[0], OURS), (pair[1], OURS))
+    for entry in named(entries, "test_ten_times_the_views"):
+        yield row(f"reference model, {case_of(entry)}, 1 to 10 views", (entry, "1 view"), (entry, "10 views"))
 
 
 def speed_section(machine: Entry, entries: list[Entry]) -> Iterator[str]:
@@ -121,8 +148,9 @@ def speed_section(machine: Entry, entries: list[Entry]) -> Iterator[str]:
             gains = ratio(entry["seconds"]["stock"] / alone), ratio(speedup(entry, ["stock"]))
             yield "In the prefill ({}), the choice of GEMM alone gives {} of the {}.".format(case_of(entry), *gains)
     for entry in named(entries, "test_training_step"):
-        ours, stock = entry["saved_bytes"].values()
+        ours, stock, *_ = entry["saved_bytes"].values()
         yield f"The {case_of(entry)} step keeps {megabytes(ours)} MB of activations; stock, {megabytes(stock)}."
+    yield "### Ten times the input\n\n" + table(["work", "time", "peak memory"], growth_rows(entries))
     for test, title in COST_TABLES.items():
         for entry in named(entries, test):
             first = next(iter(entry["seconds"].values()))

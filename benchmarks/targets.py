@@ -1,4 +1,4 @@
-"""Speed targets, as a peer's time over ours in one run. The report prints each beside what was measured."""
+"""Speed targets, as a peer's time or memory over ours in one run. The report prints each beside what was measured."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,15 @@ class Target(NamedTuple):
     pattern: str  # matches the ids of the cases
     peers: tuple[str, ...]  # the fastest of them counts
     ratio: float
+    ours: str = "mmkernels"
+    measure: str = "seconds"
 
 
 _FORWARD = r"(?!tiny).*forward\]"
 _PREFILL = r"(?!tiny).*(contiguous|scattered), forward\]"
 _DENSE = ("dense", "dense, compiled RoPE", "dense oneDNN, compiled RoPE")
+_TODAY = ("eager", "SDPA", "gather/scatter", "stock")
+_WITH_LIGER = "mmkernels + Liger-Kernel"
 _ATTENTION = ("cuDNN", "flash", "FlexAttention")
 
 TARGETS = {
@@ -37,7 +41,8 @@ TARGETS = {
         Target("decode with experts", r"test_decode", ("stock",), 0.97),
         Target("training step, fp32", r"training_step\[fp32", ("stock",), 2),
         Target("training step, bf16", r"training_step\[bf16", ("stock",), 1.5),
-        Target("tiny inputs", r"tiny", ("eager", "SDPA", "gather/scatter", "stock"), 0.95),
+        Target("training step, activation memory", r"training_step", ("stock",), 1 / 0.7, measure="saved_bytes"),
+        Target("every case, tiny inputs included", r"", _TODAY, 0.95),
         Target("split_image", r"split_image", ("PIL",), 2),
     ],
     "cuda": [
@@ -59,5 +64,9 @@ TARGETS = {
         Target("attention, every shape", r"test_attention\[", _ATTENTION, 0.97),
         Target("ViT-L/14-336 tower", r"clip_tower", ("stock",), 2),
         Target("ViT-L/14-336 tower", r"clip_tower", ("stock, compiled",), 1.2),
+        Target("training step", r"training_step", ("stock",), 1.3, _WITH_LIGER),
+        Target("training step", r"training_step", ("Liger-Kernel",), 1.1, _WITH_LIGER),
+        Target("training step, activation memory", r"training_step", ("stock",), 2.5, _WITH_LIGER, "saved_bytes"),
+        Target("every case, tiny inputs included", r"", _TODAY, 0.95),
     ],
 }

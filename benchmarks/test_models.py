@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import pytest
@@ -10,13 +11,14 @@ import torch
 from transformers import DynamicCache
 
 import mmkernels
-from benchmarks import cases, models
+from benchmarks import cases, models, peers
 from benchmarks.cases import ON_GPU
 from benchmarks.machine import DEVICE
 from benchmarks.timing import OURS, race, tolerance_for
 from mmkernels.hf.overrides import override
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import gemm
+from mmkernels.runtime.memory import with_peak_memory
 from mmkernels.training.assemble import assemble
 
 
@@ -33,6 +35,11 @@ def patched(model: Any, **options: Any) -> Any:
 
 def first_token(model: Any, inputs: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
     return torch.no_grad()(lambda: model(**inputs, logits_to_keep=1).logits)
+
+
+def skip_if_emulated(dtype: torch.dtype) -> None:
+    if not ON_GPU and dtype not in gemm.NATIVE_DTYPES:
+        pytest.skip("without instructions for this type, stock takes minutes")
 
 
 def compile_tower(model: Any) -> Any:
@@ -56,6 +63,29 @@ def test_attention_module(benchmark: Any, dtype: torch.dtype) -> None:
         )
 
 
+def test_merger_module(benchmark: Any, dtype: torch.dtype) -> None:
+    """5 views of CLIP-L/336 at window 2, with a projector to width 1536."""
+    projector = torch.nn.Linear(1024, 1536, device=DEVICE, dtype=dtype)
+    module, x = mmkernels.nn.VisualMerger.from_projector(projector, 2), torch.randn(5, 577, 1024).to(DEVICE, dtype)
+    providers = {OURS: lambda: module(x, (24, 24), prefix=1), "stock": lambda: projector(peers.avg_pool(x, 24, 2, 1))}
+    with torch.no_grad():
+        race(benchmark, providers, tolerance_for(dtype))
+
+
+def test_routed_module(benchmark: Any, dtype: torch.dtype) -> None:
+    """Qwen2-1.5B's projections on 2 x 333 tokens, against gather/scatter. The plan is made inside the timing."""
+    module = mmkernels.nn.RoutedQKV(1536, 12, 2, device=DEVICE, dtype=dtype)
+    x, *rope = (torch.randn(2, 333, width).to(DEVICE, dtype) for width in (1536, 128, 128))
+    mask = (torch.arange(666, device=DEVICE).roll(9) < 576).view(2, 333)
+    pairs = [[getattr(module, f"{letter}_{kind}").weight for kind in ("proj", "expert")] for letter in "qkv"]
+    providers = {
+        OURS: lambda: module(x, mmkernels.route(mask), rope),
+        "stock": lambda: peers.finish(*[peers.gather_scatter(x, mask, *pair) for pair in pairs], *rope),
+    }
+    with torch.no_grad():
+        race(benchmark, providers, tolerance_for(dtype))
+
+
 @pytest.mark.parametrize("views", [1, 13] if ON_GPU else [1])
 def test_smolvlm_prefill(benchmark: Any, views: int, dtype: torch.dtype) -> None:
     stock = models.smolvlm(dtype)
@@ -73,21 +103,24 @@ def test_smolvlm_prefill(benchmark: Any, views: int, dtype: torch.dtype) -> None
     race(benchmark, {name: first_token(model, inputs) for name, model in variants.items()}, 3 * tolerance_for(dtype))
 
 
-def test_tiny_model(benchmark: Any, dtype: torch.dtype) -> None:
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_tiny_model(benchmark: Any, mode: str, dtype: torch.dtype) -> None:
     stock = assemble("tiny", dtype=dtype)[0].to(DEVICE)
-    inputs = models.prompt(stock, 1, 16, text=8)
-    race(
-        benchmark,
-        {OURS: first_token(patched(stock), inputs), "stock": first_token(stock, inputs)},
-        tolerance_for(dtype),
-    )
+    inputs, wrap = models.prompt(stock, 1, 16, text=8), torch.compile if mode == "compiled" else lambda model: model
+    providers = {OURS: first_token(wrap(patched(stock)), inputs), "stock": first_token(wrap(stock), inputs)}
+    race(benchmark, providers, tolerance_for(dtype))
 
 
-@pytest.mark.skipif(not ON_GPU, reason="SmolVLM's prefill is the CPU's tower benchmark")
-@pytest.mark.parametrize("views", [1, 5, 13])
+@pytest.mark.parametrize("views", [1, 5, 13] if ON_GPU else [1])
 def test_clip_tower(benchmark: Any, views: int, dtype: torch.dtype) -> None:
+    skip_if_emulated(dtype)
     stock, pixels = models.clip_large(dtype, 336), torch.randn(views, 3, 336, 336, device=DEVICE, dtype=dtype)
-    variants = {OURS: patched(stock), "stock": stock, "stock, compiled": torch.compile(twin(stock))}
+    variants = {
+        OURS: patched(stock),
+        "stock": stock,
+        "stock, compiled": torch.compile(twin(stock)),
+        f"{OURS}, compiled": torch.compile(patched(stock)),
+    }
     with torch.no_grad():
         race(
             benchmark,
@@ -110,6 +143,7 @@ def test_decode(benchmark: Any, context: int, dtype: torch.dtype) -> None:
         cache.crop(-1)
         return logits
 
+    with_peak_memory(partial(step, stock), DEVICE)  # the CPU's count misses the freeing of a cache that it never saw
     race(
         benchmark,
         {OURS: partial(step, patched(stock, visual_experts=True)), "stock": partial(step, stock)},
@@ -117,20 +151,12 @@ def test_decode(benchmark: Any, context: int, dtype: torch.dtype) -> None:
     )
 
 
-def test_training_step(benchmark: Any, dtype: torch.dtype) -> None:
-    """Forward and backward of the reference model with window 2 and experts, in the phase that trains everything."""
-    if not ON_GPU and dtype not in gemm.NATIVE_DTYPES:
-        pytest.skip("without instructions for this type, one stock step takes minutes")
-    base, views = models.reference(dtype), 13 if ON_GPU else 1
-    mmkernels.patch(base.train(), merge_window=2, visual_experts=True)
-    if ON_GPU:
-        base.gradient_checkpointing_enable()
-    inputs = models.prompt(base, views, 144, text=64 if ON_GPU else 32)
-    inputs["labels"] = inputs["input_ids"].masked_fill(
-        torch.arange(inputs["input_ids"].shape[1], device=DEVICE) < views * 144 + 16, -100
-    )
+def training_step(model: Any, views: int, back_end: str = "fused") -> Callable[[], Any]:
+    inputs = models.prompt(model, views, 144, text=64 if ON_GPU else 32)
+    is_prompt = torch.arange(inputs["input_ids"].shape[1], device=DEVICE) < views * 144 + 16
+    inputs["labels"] = inputs["input_ids"].masked_fill(is_prompt, -100)
 
-    def step(model: Any, back_end: str) -> torch.Tensor:
+    def step() -> tuple[torch.Tensor, torch.Tensor]:
         with mmkernels.backend(back_end):
             loss = model(**inputs, use_cache=False).loss
             loss.backward()
@@ -138,22 +164,42 @@ def test_training_step(benchmark: Any, dtype: torch.dtype) -> None:
         model.zero_grad()
         return loss.detach(), gradient
 
-    stock = models.with_stock_layers(twin(base))
-    providers = {
-        OURS: partial(step, patched(base, labelled_loss=True), "fused"),
-        "stock": partial(step, stock, "reference"),
-    }
-    if ON_GPU:
-        providers |= {
-            "Liger-Kernel": partial(
-                lambda model: step(models.with_liger(model), "reference"), models.with_stock_layers(twin(base))
-            ),
-            f"{OURS} + Liger-Kernel": partial(
-                lambda model: step(models.with_liger(model), "fused"), patched(base, labelled_loss=True)
-            ),
-        }
+    return step
 
+
+def trainable_reference(dtype: torch.dtype) -> Any:
+    model = models.reference(dtype).train()
+    mmkernels.patch(model, merge_window=2, visual_experts=True)
+    if ON_GPU:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+def test_training_step(benchmark: Any, dtype: torch.dtype) -> None:
+    """Forward and backward of the reference model with window 2 and experts, in the phase that trains everything."""
+    skip_if_emulated(dtype)
+    base, views = trainable_reference(dtype), 13 if ON_GPU else 1
+    providers = {
+        OURS: training_step(patched(base, labelled_loss=True), views),
+        "stock": training_step(models.with_stock_layers(twin(base)), views, "reference"),
+    }
+    if ON_GPU and find_spec("liger_kernel"):
+        alone = models.with_liger_loss(models.with_liger(models.with_stock_layers(twin(base))))
+        providers["Liger-Kernel"] = training_step(alone, views, "reference")
+        providers[f"{OURS} + Liger-Kernel"] = training_step(models.with_liger(patched(base, labelled_loss=True)), views)
     race(benchmark, providers, 5 * tolerance_for(dtype), saved_bytes=models.saved_bytes(providers))
+
+
+@pytest.mark.parametrize("work", ["first token", "training step"])
+def test_ten_times_the_views(benchmark: Any, work: str) -> None:
+    model = patched(trainable_reference(torch.bfloat16 if ON_GPU else torch.float32), labelled_loss=True)
+
+    def provider(views: int) -> Callable[[], Any]:
+        if work == "training step":
+            return training_step(model, views)
+        return first_token(model.eval(), models.prompt(model, views, 144))
+
+    race(benchmark, {"1 view": provider(1), "10 views": provider(10)}, None)
 
 
 def test_merger_windows(benchmark: Any) -> None:

@@ -23,6 +23,7 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
         return (torch.randn(shape) * scale).to(device, dtype)
 
     mask, bounds = (torch.rand(2, 150) < 0.7).to(device), torch.tensor([0, 40, 190, 300], device=device)
+    image = (torch.arange(700, device=device).roll(30) < 576)[None]
     experts = [[randn(width, 128, scale=0.09) for width in (256, 64, 64)] for _ in range(2)]
     rope = randn(1, 150, 64), randn(1, 150, 64)
     return {
@@ -35,6 +36,10 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
         "routed_qkv": (
             lambda x, *weights: mmkernels.routed_qkv(x, mmkernels.route(mask), *weights, head_dim=64, rope=rope),
             [randn(2, 150, 128), *experts],
+        ),
+        "routed_linear, long": (
+            lambda x, *rest: mmkernels.routed_linear(x, mmkernels.route(image), *rest),
+            [randn(1, 700, 128), experts[0][0], experts[1][0]],
         ),
         "inject_prefix": (
             lambda *parts: mmkernels.inject_prefix(*parts[:3], norm_weight=parts[3], norm_bias=parts[4]),

@@ -31,6 +31,8 @@ _ATTENTION_TILES = _grid(BLOCK_OWN=(64,), BLOCK_SWEPT=(32, 64, 128), num_warps=(
 _ATTENTION_TILES += _grid(BLOCK_OWN=(128,), BLOCK_SWEPT=(32, 64, 128), num_warps=(4, 8), num_stages=(3,))
 _PRODUCT_TILES = _grid(BLOCK_M=(128,), BLOCK_N=(128, 256), BLOCK_K=(32, 64), num_warps=(8,), num_stages=(3, 4, 5))
 _PRODUCT_TILES += _grid(BLOCK_M=(64,), BLOCK_N=(64, 128), BLOCK_K=(64,), num_warps=(4,), num_stages=(3, 5))
+_TMA_TILES = [tiles | {"TMA": False} for tiles in _PRODUCT_TILES]
+_TMA_TILES += [tiles | {"TMA": True} for tiles in _PRODUCT_TILES if tiles["BLOCK_M"] == 128 and tiles["BLOCK_K"] == 64]
 _ROUTES: list[tuning.Config] = [{"library": False}, {"library": True}]
 _LENGTHS = {"short": 577, "long": 1025}
 _TOKENS = {"few": 384, "many": 8192}
@@ -79,7 +81,8 @@ def races(device: torch.device) -> Iterator[Race]:
             partial(_attention, device, kernel, head_dim, _LENGTHS[size]),
         )
     for kernel, size in product(("routed_forward", "routed_input_grad", "routed_weight_grad"), _TOKENS):
-        yield Race(f"{kernel}/half/{size}", _PRODUCT_TILES, partial(_routed, device, kernel, _TOKENS[size]))
+        tiles = _TMA_TILES if kernel != "routed_weight_grad" and size == "many" else _PRODUCT_TILES
+        yield Race(f"{kernel}/half/{size}", tiles, partial(_routed, device, kernel, _TOKENS[size]))
     for head_dim in (64, 72, 80, 88, 112, 128):
         yield Race(
             f"attention_inference/half/{head_dim}", _ROUTES, partial(_attention, device, "inference", head_dim, 1025)

@@ -19,8 +19,8 @@ SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all tha
 
 
 def takes_kernel(rows: int, weight_size: int) -> bool:
-    """With AVX2 it matches the libraries on many rows and beats them on fewer. Wider CPUs have not been measured, so
-    there it gets only what is not bound by arithmetic."""
+    """With AVX2 it is near the libraries on many rows and ahead on fewer. Other CPUs have not been measured, so there
+    it gets only what is not bound by arithmetic."""
     build = native.instruction_set
     if build == "avx2" or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
         return build == "avx2"
@@ -34,7 +34,7 @@ def beats_default(dtype: torch.dtype) -> bool:
 
 def describe(dtype: torch.dtype) -> str:
     if native.instruction_set == "avx2":
-        return "mmkernels' kernel"
+        return "mmkernels' kernel" + ", and torch's GEMM on many rows" * (dtype == torch.float32)
     if not beats_default(dtype):
         return "torch's default GEMM"
     library = "oneDNN" if PREFER_ONEDNN else "torch's default GEMM"

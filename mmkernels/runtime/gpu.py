@@ -1,5 +1,6 @@
 """Device queries and Triton launches. Tests without a GPU replace the queries."""
 
+from contextvars import copy_context
 from functools import cache
 from typing import Any
 
@@ -16,31 +17,46 @@ def architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)  # the public call builds a Stream object each time
 
 
-def arithmetic(tensor: Tensor) -> str:
-    """How matrix products on this tensor are done: "half", "tf32" or "ieee"."""
-    if tensor.dtype != torch.float32:
+def arithmetic(dtype: torch.dtype) -> str:
+    """How matrix products in this type are done: "half", "tf32" or "ieee"."""
+    if dtype != torch.float32:
         return "half"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
 def tiles(kernel: str, tensor: Tensor, *shape_class: str) -> dict[str, Any]:
     """The tile sizes and launch options for a matrix kernel, as keyword arguments."""
-    kind = arithmetic(tensor)
+    kind = arithmetic(tensor.dtype)
     config = tuning.lookup(architecture(tensor.device), "/".join((kernel, kind, *shape_class)))
     return {**config, "PRECISION": "ieee" if kind == "ieee" else "tf32"}
 
 
 def prefers_library(name: str, tensor: Tensor, shape_class: str) -> bool:
-    """Whether the tables send this call to cuDNN or cuBLAS. torch.compile can't read them, and keeps the kernel."""
-    if tensor.is_cpu or torch.compiler.is_compiling() or not backends.use_kernels(tensor):
+    """Whether the tables send this call to cuDNN or cuBLAS."""
+    return (
+        not tensor.is_cpu
+        and backends.use_kernels(tensor)
+        and _library_entry(name, tensor.device, tensor.dtype, shape_class)
+    )
+
+
+def _library_entry(name: str, device: torch.device, dtype: torch.dtype, shape_class: str) -> bool:
+    if device.type == "cuda" and not torch.cuda.is_initialized():  # a fake tensor's
         return False
-    if tensor.is_cuda and not torch.cuda.is_initialized():  # a fake tensor
-        return False
-    return tuning.lookup(architecture(tensor.device), f"{name}/{arithmetic(tensor)}/{shape_class}")["library"]
+    return tuning.lookup(architecture(device), f"{name}/{arithmetic(dtype)}/{shape_class}")["library"]
+
+
+# What torch.compiler.assume_constant_result does, without loading the compiler.
+vars(_library_entry)["_dynamo_marked_constant"] = True
 
 
 def rows_class(tokens: Tensor) -> str:
@@ -52,6 +68,15 @@ def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: An
     """Launch on the device of `anchor`. Grids have one dimension, since the other two end at 65,535."""
     with torch.cuda.device(anchor.get_device()):
         kernel[(programs,)](*args, **options)
+
+
+def launch_with_descriptors(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:
+    """For a kernel that makes TMA descriptors, which need memory. The caller's own Triton allocator is left as it is."""
+    from triton import set_allocator
+
+    context = copy_context()
+    context.run(set_allocator, lambda size, alignment, stream: anchor.new_empty(size, dtype=torch.uint8))
+    context.run(launch, kernel, programs, anchor, *args, **options)
 
 
 def dense_rows(tensor: Tensor) -> Tensor:

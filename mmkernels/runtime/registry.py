@@ -4,7 +4,7 @@ An op is a ``check`` and an ``allocate``, which both take its arguments. Togethe
 run before each real kernel, so fake and real outputs cannot differ and no pointer is used unchecked. The function of
 the op's name in the ``cpu`` or ``gpu`` module of its package then gets the arguments, followed by the outputs to fill.
 
-Plain eager calls skip the dispatcher (see `direct`), and run the two only once for each signature.
+The two run once for each signature, and plain eager calls skip the dispatcher; see `direct`.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,13 +79,17 @@ class _Plan(NamedTuple):
     kernel: Callable[..., None]
     allocators: list[Callable[[], Tensor]]
     tensors: list[int]  # which arguments can need a gradient
-    is_single: bool
+    container: type | None  # of several outputs
     on_gpu: bool
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     new = partial(like.new_empty(0).new_empty_strided, tuple(like.shape), like.stride())
     return (lambda: native.with_huge_pages(new())) if native.wants_huge_pages(like) else new
+
+
+def _listed(outputs: Any) -> Sequence[Tensor]:
+    return (outputs,) if isinstance(outputs, Tensor) else outputs
 
 
 def _first_tensor(args: Sequence[Any]) -> Any:
@@ -132,22 +136,14 @@ class Op:
 
     def __call__(self, *args: Any) -> Any:
         # Profiles list an op only if it goes through the dispatcher.
-        if not is_compiling() and not profiler._is_profiler_enabled and (plan := self._plan(args)):
-            kernel, allocators, tensors, is_single, on_gpu = plan
+        if not is_compiling() and not profiler._is_profiler_enabled and (plan := self._direct_plan(args)):
             if torch.is_grad_enabled():
                 if self.reference is None:
                     return self.overload(*args)
-                for index in tensors:
+                for index in plan.tensors:
                     if args[index].requires_grad:
                         return self._function.apply(*args)
-            outputs: Any
-            if is_single:
-                kernel(*args, outputs := allocators[0]())
-            else:
-                kernel(*args, *(outputs := tuple(map(call, allocators))))
-            if backends.traces:
-                self._record(on_gpu)
-            return outputs
+            return self._execute(plan, args)
         if self.reference is None or backends.use_kernels(args[0]):
             return self.overload(*args)
         if self.cast and (dtype := autocast_dtype(args[0])):
@@ -159,31 +155,66 @@ class Op:
 
     def overwrite(self, *args: Any) -> Tensor:
         """For an elementwise op whose first argument is no longer needed: where it can, the result takes its memory."""
-        if torch.is_grad_enabled() or is_compiling() or not args[0].is_contiguous():
-            return self(*args)
-        if (plan := self._plan(args)) is None:
+        can = not (torch.is_grad_enabled() or is_compiling()) and args[0].is_contiguous()
+        if not (can and (plan := self._direct_plan(args))):
             return self(*args)
         with profiler.record_function(f"mmkernels::{self.name}") if profiler._is_profiler_enabled else nullcontext():
             plan.kernel(*args, args[0])
-        self._record(plan.on_gpu)
+        self._record(plan)
         return args[0]
 
-    def _plan(self, args: Sequence[Any]) -> _Plan | None:
-        """None unless the call can go straight to a kernel."""
+    def run(self, device_type: str, *args: Any) -> Any:
+        """The implementation for one device type, as the dispatcher calls it."""
+        signature = direct.signature(args)
+        if plan := self._plans.get(signature):
+            return self._execute(plan, args)
+        outputs, first = self._outputs(*args), _first_tensor(args)
+        if first.dtype == torch.float64 or not backends.has_kernels(first.device):
+            raise TypeError(
+                f"torch.ops.mmkernels.{self.name} has no kernel for {first.dtype} on {first.device}; "
+                "the functions in mmkernels use the reference there"
+            )
+        if first.numel():
+            return self._execute(self._new_plan(signature, device_type, args, outputs), args)
+        for buffer in _listed(outputs):  # whatever is not empty itself is an empty sum
+            buffer.zero_()
+        return outputs
+
+    def _direct_plan(self, args: Sequence[Any]) -> _Plan | None:
         if backends.choice.reference or not direct.is_unobserved() or (signature := direct.signature(args)) is None:
             return None
-        if (plan := self._plans.get(signature)) is None:
-            first = _first_tensor(args)
-            if not backends.use_kernels(first) or first.numel() == 0:
-                return None
-            outputs = self._outputs(*args)
-            buffers = (outputs,) if isinstance(outputs, Tensor) else outputs
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            module, tensors = MODULES[first.device.type], [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
-            kernel, allocators = _kernel(self.package, module, self.name), [_allocator(buffer) for buffer in buffers]
-            plan = self._plans[signature] = _Plan(kernel, allocators, tensors, buffers is not outputs, module == "gpu")
+        plan = self._plans.get(signature)
+        if plan is None and backends.use_kernels(first := _first_tensor(args)) and first.numel():
+            return self._new_plan(signature, first.device.type, args, self._outputs(*args))
         return plan
+
+    def _new_plan(self, signature: Any, device_type: str, args: Sequence[Any], outputs: Any) -> _Plan:
+        module = MODULES[device_type]
+        plan = _Plan(
+            _kernel(self.package, module, self.name),
+            [_allocator(buffer) for buffer in _listed(outputs)],
+            [index for index, arg in enumerate(args) if isinstance(arg, Tensor)],
+            None if isinstance(outputs, Tensor) else type(outputs),
+            module == "gpu",
+        )
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        if signature is not None and _first_tensor(args).device.type == device_type:
+            self._plans[signature] = plan
+        return plan
+
+    def _execute(self, plan: _Plan, args: Sequence[Any]) -> Any:
+        outputs: Any
+        if plan.container is None:
+            plan.kernel(*args, outputs := plan.allocators[0]())
+        else:
+            plan.kernel(*args, *(outputs := plan.container(map(call, plan.allocators))))
+        if backends.traces:
+            self._record(plan)
+        return outputs
+
+    def _record(self, plan: _Plan) -> None:
+        backends.record(self.name, "gpu" if plan.on_gpu else f"cpu/{native.instruction_set}")
 
     def _outputs(self, *args: Any) -> Any:
         self.check(*args)
@@ -194,26 +225,3 @@ class Op:
         cast = self.cast(torch.get_autocast_dtype(device_type), args)
         with torch.autocast(device_type, enabled=False):
             return self.overload(*cast)
-
-    def run(self, device_type: str, *args: Any) -> Any:
-        """The implementation for one device type."""
-        outputs = self._outputs(*args)
-        first = _first_tensor(args)
-        if first.dtype == torch.float64 or not backends.has_kernels(first.device):
-            raise TypeError(
-                f"torch.ops.mmkernels.{self.name} has no kernel for {first.dtype} on {first.device}; "
-                "the functions in mmkernels use the reference there"
-            )
-        buffers = (outputs,) if isinstance(outputs, Tensor) else outputs
-        if first.numel() == 0:  # whatever is not empty itself is an empty sum
-            for buffer in buffers:
-                buffer.zero_()
-            return outputs
-        module = MODULES[device_type]
-        buffers = [native.with_huge_pages(buffer) if native.wants_huge_pages(buffer) else buffer for buffer in buffers]
-        _kernel(self.package, module, self.name)(*args, *buffers)
-        self._record(module == "gpu")
-        return outputs
-
-    def _record(self, on_gpu: bool) -> None:
-        backends.record(self.name, "gpu" if on_gpu else f"cpu/{native.instruction_set}")

@@ -20,5 +20,6 @@ def test_it_goes_on_and_writes_as_it_goes(tmp_path):
     entries = [entry for key, entry in journal.read(results).items() if key != "machine"]
     assert [entry["outcome"] for entry in entries] == ["failed", "crashed", "passed"]
     assert "the reason" in entries[0]["error"]
-    assert not gpu_run.run_until_done([str(tmp_path)], results, log, time.monotonic() + 2)
+    assert not gpu_run.run_until_done([str(tmp_path)], results, log, time.monotonic() + 15)
+    assert [entry["outcome"] for entry in journal.read(results).values() if "hangs" in entry["id"]] == ["cut off"]
     assert not gpu_run.summarise("cases", results, True)

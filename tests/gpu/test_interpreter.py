@@ -7,7 +7,7 @@ from tests.support.subsuite import run_tests
 
 @pytest.mark.parametrize(
     "path",
-    [f"tests/ops/test_{name}.py" for name in ("merge", "routed", "inject", "attention", "tower_ops")]
+    [f"tests/ops/test_{name}.py" for name in ("merge", "routed", "inject", "attention", "tower_ops", "dense")]
     + ["tests/runtime/test_safety.py"],
 )
 def test_gpu_kernels_without_a_gpu(path):

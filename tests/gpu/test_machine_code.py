@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from triton.runtime import _allocation
 
 import mmkernels
 from mmkernels.ops import races
@@ -186,6 +187,44 @@ def test_inference_at_head_size_128_goes_to_cudnn(monkeypatch):
         for head_dim in (128, 64):
             mmkernels.prefix_attention(*[meta(1, 2, 577, head_dim)] * 3)
     assert list(ran) == [("prefix_attention", "cudnn"), ("prefix_attention", "gpu")]
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "trains", "library"), [(128, False, True), (128, True, False), (64, False, False)]
+)
+def test_compiled_code_takes_the_same_route(monkeypatch, head_dim, trains, library):
+    graphs = []
+    compiler.install(monkeypatch, 90)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        mmkernels.prefix_attention,
+        fullgraph=True,
+        dynamic=True,
+        backend=lambda graph, _: graphs.append(graph.code) or graph,
+    )
+    with torch.set_grad_enabled(trains):
+        for length in (577, 1025):
+            compiled(*[meta(3, 2, length, head_dim) for _ in range(3)])
+    assert [("scaled_dot_product" in code, "ops.mmkernels" in code) for code in graphs] == [(library, not library)]
+
+
+def test_long_routed_products_use_tma_on_a_persistent_grid(launches):
+    found = {launch.name: launch for launch in launches(90, MATRIX["Llama-8B"]())}
+    for name in ("routed_forward", "routed_input_grad"):
+        assert "UTMALDG" in found[name].sass
+        assert found[name].programs == 132
+    with pytest.raises(RuntimeError, match="allocator"):  # ours did not outlive the launch
+        _allocation._allocator.get()(1, 1, 0)
+
+
+def test_a_table_from_before_tma_still_loads(launches):
+    entry = (
+        '"routed_forward/half/many": {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "num_warps": 8, "num_stages": 5}'
+    )
+    tuning.paths(90)[0].write_text(f'{{"format": 1, "measured_on": "NVIDIA H100", "entries": {{{entry}}}}}')
+    found = {launch.name: launch for launch in launches(90, MATRIX["SmolLM2"]())}
+    assert found["routed_forward"].kernel.metadata.num_stages == 5
+    assert "UTMALDG" not in found["routed_forward"].sass
 
 
 def test_tuning_races_the_real_kernel_and_its_winner_is_used(launches, monkeypatch):

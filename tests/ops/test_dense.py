@@ -17,7 +17,15 @@ def layer(back_end, dtype, rows, depth, width, bias=True):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "width"),
-    [((), 70, 9), ((1, 1), 300, 203), ((2,), 33, 1), ((5, 1), 1, 8), ((7,), 209, 97), ((3, 2, 1, 2, 99), 430, 101)],
+    [
+        ((), 70, 9),
+        ((1, 1), 300, 203),
+        ((2,), 33, 1),
+        ((5, 1), 1, 8),
+        ((7,), 209, 97),
+        ((3, 2, 1, 1, 99), 430, 101),
+        ((2, 400), 40, 24),
+    ],
     ids=str,
 )
 def test_linear(back_end, dtype, rows, depth, width):

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import mmkernels
-from mmkernels.runtime import gemm
+from mmkernels.runtime import gemm, gpu, tuning
 from mmkernels.runtime.accuracy import excess_errors
 from tests.support import oracles
 from tests.support.accuracy import LAYOUTS, check_op, relayout
@@ -88,6 +88,39 @@ def test_strides(back_end, layout):
     inputs = linear_inputs(back_end, make_mask(back_end, 2, 19), 32, 24, torch.bfloat16)
     grad = relayout(back_end.randn(2, 19, 24, dtype=torch.bfloat16), layout)
     check_linear(back_end, [relayout(tensor, layout) for tensor in inputs], [grad])
+
+
+@pytest.mark.parametrize(
+    ("image", "depth", "layout", "by_tma"),
+    [
+        ((70, 230), 128, "contiguous", True),  # runs, and text tiles on both sides of them
+        ((0, 300), 64, "padded", True),
+        (None, 64, "contiguous", True),
+        ((70, 230), 72, "contiguous", False),
+        ((70, 230), 64, "misaligned", False),
+    ],
+    ids=str,
+)
+def test_tiles_loaded_by_tma(back_end, image, depth, layout, by_tma, monkeypatch):
+    if back_end.name != "gpu":
+        pytest.skip("only the GPU has it")
+    tiles, launch, launched = (
+        {"BLOCK_M": 64, "BLOCK_N": 128, "BLOCK_K": 64, "TMA": True},
+        gpu.launch_with_descriptors,
+        [],
+    )
+    monkeypatch.setattr(tuning, "trial", {f"routed_{name}/half/few": tiles for name in ("forward", "input_grad")})
+    monkeypatch.setattr(
+        gpu,
+        "launch_with_descriptors",
+        lambda kernel, *a, **k: launched.append(kernel.__name__) or launch(kernel, *a, **k),
+    )
+    places = torch.arange(300, device=back_end.device)[None]
+    mask = make_mask(back_end, 1, 300) if image is None else (image[0] <= places) & (places < image[1])
+    x, *rest = qkv_inputs(back_end, (1, 300), depth, (3, 1), 64, torch.bfloat16)
+    rope = [back_end.randn(1, 300, 64, dtype=torch.bfloat16) for _ in range(2)]
+    check_qkv(back_end, (relayout(x, layout), *rest), mask, 64, rope)
+    assert launched == ["routed_forward"] * by_tma + ["routed_input_grad"]
 
 
 @pytest.mark.parametrize("route", ["kernel", "default GEMM", "oneDNN"][: 2 + torch.backends.mkldnn.is_available()])

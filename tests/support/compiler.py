@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
+from triton.runtime import _allocation
 
 from mmkernels.runtime import backends, gpu, registry
 from tests.support.fake_driver import FakeDriver, install_driver
@@ -114,12 +115,14 @@ def install(monkeypatch, architecture):
         kernel = _RUN(self, *args, grid=grid, **kwargs)
         assert len(grid) == 1
         assert 0 < grid[0] < 2**31
-        assert kernel.metadata.global_scratch_size == 0
+        if size := kernel.metadata.global_scratch_size:  # Triton's default allocator raises
+            assert _allocation._allocator.get()(size, 128, 0).nbytes == size
         recorder.launches.append(Launch(kernel.name, grid[0], kernel.asm["cubin"], kernel))
 
     install_driver(monkeypatch, recorder)
     monkeypatch.setattr(triton.runtime.driver, "_active", recorder)
     monkeypatch.setattr(triton.JITFunction, "run", record)
     monkeypatch.setattr(gpu, "architecture", lambda device: architecture)
+    monkeypatch.setattr(gpu, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(backends, "has_kernels", lambda device: True)
     return recorder

@@ -81,10 +81,10 @@ def _patch_bounds(monkeypatch):
 
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
-    def checked_load(self, pointers, mask, other, *rest):
+    def checked_load(self, pointers, mask, other, *rest, **options):
         check(pointers, mask)
         assert other is not None or mask.data.all(), "a masked load without `other` is undefined on a GPU"
-        return load(self, pointers, mask, other, *rest)
+        return load(self, pointers, mask, other, *rest, **options)
 
     def checked_store(self, pointers, value, mask, *rest):
         check(pointers, mask)
@@ -118,6 +118,7 @@ def install(monkeypatch):
     install_driver(monkeypatch, HostDriver())
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda source, defines, architecture: (source, defines))
     monkeypatch.setattr(gpu, "architecture", lambda device: 90)
+    monkeypatch.setattr(gpu, "multiprocessors", lambda device: 3)
     monkeypatch.setitem(registry.MODULES, "cpu", "gpu")
     for op in registry.OPS.values():
         monkeypatch.setattr(op, "_plans", {})

@@ -1,4 +1,5 @@
 import math
+from operator import index
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ def prefix_attention(
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
     if key_mask is None and cu_seqlens is None and _goes_to_cudnn(q, k, v):
         _check(q, k, v, None, None, scale)
-        backends.record("prefix_attention", "cudnn")
+        if not torch.compiler.is_compiling():
+            backends.record("prefix_attention", "cudnn")
         with sdpa_kernel(_LIBRARY_ORDER, set_priority=True):
             out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
     else:
@@ -61,15 +63,17 @@ def prefix_attention(
 
 
 def _goes_to_cudnn(*qkv: Tensor) -> bool:
-    """Only without gradients: the library's backward is neither deterministic nor right at very large logits."""
+    """Only without gradients: cuDNN's backward gives NaN where a row's logits are far below zero (pytorch 196678)."""
     q = qkv[0]
-    if q.is_cpu or torch.compiler.is_compiling() or torch.are_deterministic_algorithms_enabled():
+    if q.is_cpu or torch.are_deterministic_algorithms_enabled():
         return False
-    if not gpu.prefers_library("attention_inference", q, f"{q.shape[3]}"):
+    if not all([isinstance(x, Tensor) and not (x.requires_grad and torch.is_grad_enabled()) for x in qkv]):  # noqa: C419
         return False
-    fits_a_grid = 0 < q.shape[0] * q.shape[1] < 2**16
-    readable = all(isinstance(x, Tensor) and x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in qkv)
-    return fits_a_grid and readable and not (torch.is_grad_enabled() and any(x.requires_grad for x in qkv))
+    if not supports_head_dim(q.shape[3]) or not gpu.prefers_library("attention_inference", q, str(index(q.shape[3]))):
+        return False
+    # Inductor aligns the library's inputs itself.
+    aligned = torch.compiler.is_compiling() or all(x.data_ptr() % 16 == 0 for x in qkv)
+    return aligned and 0 < q.shape[0] * q.shape[1] < 2**16 and all([x.stride(-1) == 1 for x in qkv])  # noqa: C419
 
 
 def supports_head_dim(head_dim: int) -> bool:

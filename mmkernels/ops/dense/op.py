@@ -82,7 +82,8 @@ def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | No
     if x.is_cpu:
         apart = not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
     else:
-        apart = gpu.prefers_library("dense_qkv", x, gpu.rows_class(x))
+        # Under torch.compile, a test of the row count would cost a recompile.
+        apart = not torch.compiler.is_compiling() and gpu.prefers_library("dense_qkv", x, gpu.rows_class(x))
     if apart:
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return fused_qkv(x, weights[0], biases[0], weights[1], biases[1], weights[2], biases[2])

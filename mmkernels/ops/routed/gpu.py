@@ -26,9 +26,18 @@ def _plan(tokens: Tensor, order: Tensor | None, text_count: Tensor | None) -> tu
     return None if order is None else order.contiguous(), text_count, tokens.shape[0] * tokens.shape[1]
 
 
-def _row_tiles(tokens: Tensor, height: int) -> int:
-    """Each expert starts a tile of its own, which takes at most one more than a dense product."""
-    return gpu.ceil_div(tokens.shape[0] * tokens.shape[1], height) + 1
+def _fits_tma(matrices: Sequence[Tensor], depths: Sequence[int], block_k: int) -> bool:
+    aligned = all(m.data_ptr() % 16 == 0 and m.stride(0) % 8 == 0 and m.stride(0) >= m.shape[1] for m in matrices)
+    return aligned and all(depth % block_k == 0 for depth in depths)
+
+
+def _launch_product(kernel: Any, tokens: Tensor, col_tiles: int, *args: Any, **options: Any) -> None:
+    # Each expert starts a tile of its own, which takes at most one more row of tiles than a dense product.
+    tiles = (gpu.ceil_div(tokens.shape[0] * tokens.shape[1], options["BLOCK_M"]) + 1) * col_tiles
+    if options["TMA"]:
+        gpu.launch_with_descriptors(kernel, min(tiles, gpu.multiprocessors(tokens.device)), tokens, *args, **options)
+    else:
+        gpu.launch(kernel, tiles, tokens, *args, **options)
 
 
 def _first_tiles(widths: Sequence[int], per_tile: int) -> tuple[int, ...]:
@@ -57,10 +66,12 @@ def project(
     # In the kernel's order: q's text and visual expert, then k's, then v's.
     weights = gpu.contiguous(*[weight for projection in projections for weight in projection[:2]])
     biases = [bias for projection in projections for bias in projection[2:]]
-    gpu.launch(
+    wants_tma = tiles.get("TMA", False) and head_dim == padded_head
+    tiles["TMA"] = wants_tma and _fits_tma((rows, *weights), x.shape[2:], tiles["BLOCK_K"])
+    _launch_product(
         kernels.routed_forward,
-        _row_tiles(x, tiles["BLOCK_M"]) * first_tiles[-1],
         x,
+        first_tiles[-1],
         *(rows, rows.stride(0), *_plan(x, order, text_count), weights),
         tuple(weight if bias is None else bias.contiguous() for weight, bias in zip(weights, biases, strict=True)),
         *(tuple(outputs), *angles),
@@ -97,18 +108,17 @@ def routed_input_grad(
     grad_x: Tensor,
 ) -> None:
     tiles, width = _tiles("routed_input_grad", grad_x), grad_x.shape[2]
-    gpu.launch(
+    flat, depths = gpu.contiguous(*[grad.flatten(0, 1) for grad in grads]), tuple(grad.shape[2] for grad in grads)
+    texts, visuals = gpu.contiguous(*text_weights), gpu.contiguous(*visual_weights)
+    tiles["TMA"] = (
+        tiles.get("TMA", False) and _fits_tma((*flat, *texts, *visuals), depths, tiles["BLOCK_K"]) and width % 8 == 0
+    )
+    _launch_product(
         kernels.routed_input_grad,
-        _row_tiles(grad_x, tiles["BLOCK_M"]) * gpu.ceil_div(width, tiles["BLOCK_N"]),
         grad_x,
-        *(
-            gpu.contiguous(*grads),
-            *_plan(grad_x, order, text_count),
-            gpu.contiguous(*text_weights),
-            gpu.contiguous(*visual_weights),
-            grad_x,
-        ),
-        DEPTHS=tuple(grad.shape[2] for grad in grads),
+        gpu.ceil_div(width, tiles["BLOCK_N"]),
+        *(flat, *_plan(grad_x, order, text_count), texts, visuals, grad_x),
+        DEPTHS=depths,
         WIDTH=width,
         **tiles,
     )

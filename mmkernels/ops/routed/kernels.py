@@ -3,6 +3,9 @@
 Rows are gathered in the load and scattered in the store. Tiles are derived from the text count, which stays on the
 device, so a tile never mixes experts. Every index read from the plan is bounded before use. Q, K and V share a launch:
 their column tiles follow one another, and FIRST_TILES says where each begins.
+
+With TMA, a persistent grid walks the tiles. The copy engine fetches the weights, and the rows too where a tile's tokens
+are one run, as most of an image's are. Hopper's engine cannot gather, so other tiles keep their pointer loads.
 """
 
 import triton
@@ -31,8 +34,9 @@ def route(visual_mask, tokens, order, text_count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _tile_position(row_tiles, col_tiles):
-    group, inside = tl.program_id(0) // (GROUP * col_tiles), tl.program_id(0) % (GROUP * col_tiles)
+def _tile_position(tile, row_tiles, col_tiles):
+    tile = tl.cast(tile, tl.int32)
+    group, inside = tile // (GROUP * col_tiles), tile % (GROUP * col_tiles)
     height = tl.minimum(row_tiles - group * GROUP, GROUP)
     return group * GROUP + inside % height, inside // height
 
@@ -54,9 +58,14 @@ def _load_rows(order, start, end, tokens, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _expert_tile(text_count, tokens, col_tiles, BLOCK_M: tl.constexpr):
-    """This program's expert, its range of places in the plan, and its column tile."""
-    row_tile, col_tile = _tile_position(tl.cdiv(tokens, BLOCK_M) + 1, col_tiles)
+def _count_tiles(tokens, col_tiles, BLOCK_M: tl.constexpr):
+    return (tl.cdiv(tokens, BLOCK_M) + 1) * col_tiles
+
+
+@triton.jit
+def _expert_tile(tile, text_count, tokens, col_tiles, BLOCK_M: tl.constexpr):
+    """A tile's expert, its range of places in the plan, and its column tile."""
+    row_tile, col_tile = _tile_position(tile, tl.cdiv(tokens, BLOCK_M) + 1, col_tiles)
     texts = tokens if text_count is None else _bounded(tl.load(text_count), tokens)
     text_tiles = tl.cdiv(texts, BLOCK_M)
     visual = row_tile >= text_tiles
@@ -106,6 +115,39 @@ def _accumulate(
 
 
 @triton.jit
+def _find_run(rows, real_rows):
+    """The first of a tile's tokens, and whether the others follow it one by one."""
+    steps = tl.arange(0, rows.shape[0])[:, None]
+    first = tl.sum(tl.where(steps == 0, rows.to(tl.int32), 0))
+    return first, tl.sum((real_rows & (rows.to(tl.int32) != first + steps)).to(tl.int32)) == 0
+
+
+@triton.jit
+def _accumulate_by_tma(
+    total, source, stride, tokens, rows, first_row, is_run, weight, first_col, width,
+    DEPTH: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    """As `_accumulate`. `weight` is [width, DEPTH] if TRANSPOSED, and otherwise [DEPTH, width]."""
+    ROWS: tl.constexpr = total.shape[0]
+    COLS: tl.constexpr = total.shape[1]
+    if TRANSPOSED:
+        weights = tl.make_tensor_descriptor(weight, [width, DEPTH], [DEPTH, 1], [COLS, BLOCK_K])
+    else:
+        weights = tl.make_tensor_descriptor(weight, [DEPTH, width], [width, 1], [BLOCK_K, COLS])
+    if is_run:
+        run = tl.make_tensor_descriptor(source, [tokens, DEPTH], [stride, 1], [ROWS, BLOCK_K])
+        for start in range(0, DEPTH, BLOCK_K):
+            right = weights.load([first_col, start]).T if TRANSPOSED else weights.load([start, first_col])
+            total = tl.dot(run.load([first_row, start]), right, total)
+    else:
+        gathered = source + rows * stride + tl.arange(0, BLOCK_K)[None, :]
+        for start in range(0, DEPTH, BLOCK_K):
+            right = weights.load([first_col, start]).T if TRANSPOSED else weights.load([start, first_col])
+            total = tl.dot(tl.load(gathered + start), right, total)
+    return total
+
+
+@triton.jit
 def _store_rotated(
     total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM: tl.constexpr, PADDED: tl.constexpr
 ):
@@ -131,57 +173,94 @@ def routed_forward(
     x, x_stride, order, text_count, tokens, weights, biases, outputs, cos, sin, angle_rows,
     HAS_BIAS: tl.constexpr, DEPTH: tl.constexpr, WIDTHS: tl.constexpr, FIRST_TILES: tl.constexpr,
     HEAD_DIM: tl.constexpr, PADDED_HEAD: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """Bit i of HAS_BIAS says whether biases[i] is real. Without RoPE a "head" is the whole tile."""
-    visual, start, end, col_tile = _expert_tile(text_count, tokens, FIRST_TILES[len(WIDTHS)], BLOCK_M)
-    if start < end:
-        projection, col_tile, width = _find_projection(col_tile, FIRST_TILES, WIDTHS)
-        expert = 2 * projection + visual.to(tl.int32)
-        rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
+    COL_TILES: tl.constexpr = FIRST_TILES[len(WIDTHS)]
+    for tile in tl.range(
+        tl.program_id(0), _count_tiles(tokens, COL_TILES, BLOCK_M), tl.num_programs(0), disable_licm=True
+    ):
+        visual, start, end, col_tile = _expert_tile(tile, text_count, tokens, COL_TILES, BLOCK_M)
+        if start < end:
+            projection, col_tile, width = _find_projection(col_tile, FIRST_TILES, WIDTHS)
+            expert = 2 * projection + visual.to(tl.int32)
+            rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
 
-        first_col = col_tile * (BLOCK_N // PADDED_HEAD * HEAD_DIM)
-        lanes = tl.arange(0, BLOCK_N)[None, :]
-        if HEAD_DIM == PADDED_HEAD:
-            cols = first_col + lanes
-            real_cols = cols < width
-        else:  # each half of a head is padded to a power of two
-            cols = first_col + lanes // (PADDED_HEAD // 2) * (HEAD_DIM // 2) + lanes % (PADDED_HEAD // 2)
-            real_cols = (cols < width) & (lanes % (PADDED_HEAD // 2) < HEAD_DIM // 2)
+            first_col = col_tile * (BLOCK_N // PADDED_HEAD * HEAD_DIM)
+            lanes = tl.arange(0, BLOCK_N)[None, :]
+            if HEAD_DIM == PADDED_HEAD:
+                cols = first_col + lanes
+                real_cols = cols < width
+            else:  # each half of a head is padded to a power of two
+                cols = first_col + lanes // (PADDED_HEAD // 2) * (HEAD_DIM // 2) + lanes % (PADDED_HEAD // 2)
+                real_cols = (cols < width) & (lanes % (PADDED_HEAD // 2) < HEAD_DIM // 2)
 
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        weight = _pick(weights, expert) + cols.to(tl.int64) * DEPTH
-        total = _accumulate(total, x + rows * x_stride, weight, 1, real_cols, DEPTH, BLOCK_K, PRECISION)
-        if HAS_BIAS != 0:
-            present = (tl.full((), HAS_BIAS, tl.int32) >> expert & 1) == 1
-            total += tl.load(_pick(biases, expert) + cols, real_cols & present, 0.0).to(tl.float32)
+            total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            weight = _pick(weights, expert)
+            if TMA:
+                first_row, is_run = _find_run(rows, real_rows)
+                total = _accumulate_by_tma(
+                    total, x, x_stride, tokens, rows, first_row, is_run, weight, first_col, width, DEPTH, BLOCK_K, True
+                )
+            else:
+                total = _accumulate(
+                    total,
+                    x + rows * x_stride,
+                    weight + cols.to(tl.int64) * DEPTH,
+                    1,
+                    real_cols,
+                    DEPTH,
+                    BLOCK_K,
+                    PRECISION,
+                )
+            if HAS_BIAS != 0:
+                present = (tl.full((), HAS_BIAS, tl.int32) >> expert & 1) == 1
+                total += tl.load(_pick(biases, expert) + cols, real_cols & present, 0.0).to(tl.float32)
 
-        out = _pick(outputs, projection) + rows * width
-        if cos is None or projection == 2:
-            tl.store(out + cols, total, real_rows & real_cols)
-        else:
-            angle_at = (rows.to(tl.int32) % angle_rows).to(tl.int64) * HEAD_DIM
-            _store_rotated(total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM, PADDED_HEAD)
+            out = _pick(outputs, projection) + rows * width
+            if cos is None or projection == 2:
+                tl.store(out + cols, total, real_rows & real_cols)
+            else:
+                angle_at = (rows.to(tl.int32) % angle_rows).to(tl.int64) * HEAD_DIM
+                _store_rotated(total, out, real_rows, first_col, width, cos, sin, angle_at, HEAD_DIM, PADDED_HEAD)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def routed_input_grad(
     grads, order, text_count, tokens, text_weights, visual_weights, grad_x,
     DEPTHS: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """The forward product with the weights read the other way; q, k and v add into one tile."""
-    visual, start, end, col_tile = _expert_tile(text_count, tokens, (WIDTH + BLOCK_N - 1) // BLOCK_N, BLOCK_M)
-    if start < end:
-        rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
-        cols = col_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for i in tl.static_range(len(DEPTHS)):
-            weight = tl.where(visual, visual_weights[i], text_weights[i]) + cols
-            total = _accumulate(
-                total, grads[i] + rows * DEPTHS[i], weight, WIDTH, cols < WIDTH, DEPTHS[i], BLOCK_K, PRECISION
-            )
-        tl.store(grad_x + rows * WIDTH + cols, total, real_rows & (cols < WIDTH))
+    COL_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    for tile in tl.range(
+        tl.program_id(0), _count_tiles(tokens, COL_TILES, BLOCK_M), tl.num_programs(0), disable_licm=True
+    ):
+        visual, start, end, col_tile = _expert_tile(tile, text_count, tokens, COL_TILES, BLOCK_M)
+        if start < end:
+            rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
+            cols = col_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+            total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            first_row, is_run = _find_run(rows, real_rows)
+            for i in tl.static_range(len(DEPTHS)):
+                weight = tl.where(visual, visual_weights[i], text_weights[i])
+                if TMA:
+                    total = _accumulate_by_tma(
+                        total, grads[i], DEPTHS[i], tokens, rows, first_row, is_run, weight, col_tile * BLOCK_N, WIDTH,
+                        DEPTHS[i], BLOCK_K, False,
+                    )  # fmt: skip
+                else:
+                    total = _accumulate(
+                        total,
+                        grads[i] + rows * DEPTHS[i],
+                        weight + cols,
+                        WIDTH,
+                        cols < WIDTH,
+                        DEPTHS[i],
+                        BLOCK_K,
+                        PRECISION,
+                    )
+            tl.store(grad_x + rows * WIDTH + cols, total, real_rows & (cols < WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens", "visual"])
@@ -192,7 +271,7 @@ def routed_weight_grad(
 ):  # fmt: skip
     """A program sums one tile of dW over all of one expert's tokens. One more column of programs sums the bias."""
     COL_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    row_tile, col_tile = _tile_position(FIRST_TILES[len(HEIGHTS)], COL_TILES + 1)
+    row_tile, col_tile = _tile_position(tl.program_id(0), FIRST_TILES[len(HEIGHTS)], COL_TILES + 1)
     projection, row_tile, height = _find_projection(row_tile, FIRST_TILES, HEIGHTS)
     texts = _bounded(tl.load(text_count), tokens)
     first, end = tl.where(visual == 1, texts, 0), tl.where(visual == 1, tokens, texts)
