@@ -48,6 +48,8 @@ void activate_with(InRows x, In bias, InRows up, InRows grad, OutRows out, OutRo
             const Vec flow = load(incoming + c, count);
             if (factors) store(up_target + c, flow * result, count);
             result = flow * (gate.value + input * gate.slope);
+          } else if (factors) {
+            result = round_to<T>(result);  // as two separate ops do
           }
           store(target + c, factors ? result * load(factors + c, count) : result, count);
         });

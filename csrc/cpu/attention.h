@@ -52,6 +52,7 @@ class Spans {
 
 inline void list_keys(Span span, In key_mask, std::vector<int64_t>& keys) {
   keys.clear();
+  keys.reserve(span.length);
   for (int64_t token = span.first; token < span.first + span.length; ++token) {
     if (!key_mask || *key_mask.at<uint8_t>(span.batch, token)) keys.push_back(token);
   }

@@ -58,7 +58,8 @@ template <class T>
 void normalize(float* row, const T* weight, const T* bias, int64_t length, float eps, T* target, bool centers = true) {
   const float scale = center(row, length, eps, centers);
   for_vectors(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-    const Vec scaled = load(row + c, count) * scale * load(weight + c, count);
+    const Vec normed = load(row + c, count) * scale;  // which Llama's RMSNorm rounds
+    const Vec scaled = (centers ? normed : round_to<T>(normed)) * load(weight + c, count);
     store(target + c, bias ? scaled + load(bias + c, count) : scaled, count);
   });
 }

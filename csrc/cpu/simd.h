@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <new>
 #include <stdexcept>
 #include <type_traits>
 #include <utility>
@@ -137,6 +136,11 @@ MMK_INLINE Shorts encode(Vec x, Half) {
 #endif
 }
 
+template <class T>
+MMK_INLINE Vec round_to(Vec x) {
+  return decode(encode(x, T{}), T{});
+}
+
 // Reads `count` elements as floats; the other lanes are zero.
 template <class T>
 MMK_INLINE Vec load(const T* source, int count = kLanes) {
@@ -237,18 +241,17 @@ constexpr bool kHasPairDot = false;
 Vec pair_dot(Vec total, Vec a, Vec b);  // named only in discarded branches
 #endif
 
-// Uninitialised floats, aligned to a cache line.
+// Uninitialised floats, aligned to a cache line by hand, since malloc's aligned path is several times slower.
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : data_(new (kAlignment) float[count]) {}
-  operator float*() const { return data_.get(); }
+  explicit Scratch(int64_t count)
+      : block_(new float[count + 15]),
+        data_(block_.get() + -reinterpret_cast<uintptr_t>(block_.get()) % 64 / sizeof(float)) {}
+  operator float*() const { return data_; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(float* data) const { operator delete[](data, kAlignment); }
-  };
-  std::unique_ptr<float[], Free> data_;
+  std::unique_ptr<float[]> block_;
+  float* data_;
 };
 
 }  // namespace mmk

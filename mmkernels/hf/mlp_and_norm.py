@@ -11,6 +11,7 @@ from mmkernels.ops.activation.op import activate
 from mmkernels.ops.activation.recompute import activated_linear
 from mmkernels.ops.add_norm.op import MAX_CHANNELS, rms_norm
 from mmkernels.ops.dense.op import linear
+from mmkernels.runtime.backends import is_left_to_inductor
 
 _ACTIVATIONS = {
     "GELUActivation": "gelu",
@@ -40,7 +41,7 @@ def _finish(layer: Any, x: Tensor, bias: Tensor | None, up: Tensor | None, kind:
 
 def plain_mlp(mlp: Any, stock: Any, names: tuple[str, str, str], hidden_state: Tensor) -> Tensor:
     first, activation, second = [getattr(mlp, name) for name in names]
-    if (kind := _kind(activation)) is None:
+    if (kind := _kind(activation)) is None or is_left_to_inductor(hidden_state):
         return stock(hidden_state)
     if is_plain(first):
         return _finish(second, linear(hidden_state, first.weight), first.bias, None, kind, True)

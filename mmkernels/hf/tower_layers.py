@@ -14,6 +14,7 @@ from mmkernels.ops.add_norm.op import add_layer_norm
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim
 from mmkernels.ops.dense.op import linear
 from mmkernels.ops.rope.op import apply_rope
+from mmkernels.runtime.backends import is_left_to_inductor
 
 
 class AttentionParts(NamedTuple):
@@ -165,7 +166,7 @@ def _layer(layer: Any, stock: Any, parts: LayerParts, hidden_states: Tensor, *ar
         return hidden_states
     handover, norm = scope.handover, getattr(layer, parts.norm2)
     normed = None if handover is None else handover.take(hidden_states)
-    if _stock_only(layer, parts) or not _can_fuse(norm, hidden_states):
+    if _stock_only(layer, parts) or is_left_to_inductor(hidden_states) or not _can_fuse(norm, hidden_states):
         return stock(hidden_states, *args, **kwargs)
     normed = getattr(layer, parts.norm1)(hidden_states) if normed is None else normed
     update = getattr(layer, parts.attention)(normed, *args, **kwargs)

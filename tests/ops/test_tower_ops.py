@@ -22,6 +22,12 @@ ACTIVATIONS = {
 }
 
 
+def llama_norm(x, weight):
+    return weight * F.rms_norm(x.double() if x.dtype == torch.float64 else x.float(), weight.shape, eps=1e-6).to(
+        x.dtype
+    )
+
+
 def add_norm_oracle(x, update, weight, bias):
     return x + update, F.layer_norm(x + update, weight.shape, weight, bias)
 
@@ -69,7 +75,14 @@ def test_strides(back_end, layout):
 def test_rms_norm(back_end, dtype, shape):
     inputs = back_end.randn(*shape, dtype=dtype) + 1, back_end.randn(shape[-1], dtype=dtype)
     ops = ("rms_norm", "rms_norm_backward") if shape[0] else ()
-    check_op(back_end, mmkernels.rms_norm, lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6), inputs, ops)
+    check_op(back_end, mmkernels.rms_norm, llama_norm, inputs, ops)
+
+
+def test_16_bit_results_round_where_transformers_does(back_end):
+    """So that a patched language model keeps stock's answers. Only a near tie may round the other way."""
+    x, up = back_end.randn(2, 64, 96, dtype=torch.bfloat16)
+    assert (mmkernels.rms_norm(x, up[0]) != llama_norm(x, up[0])).float().mean() < 0.002
+    assert (mmkernels.gated_activation(x, up, "silu") != F.silu(x) * up).float().mean() < 0.002
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])

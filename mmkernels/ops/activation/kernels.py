@@ -36,6 +36,8 @@ def activate(
         if up is not None:
             tl.store(grad_up + at, flow * result, real)
         result = flow * (gate + values * slope)
+    elif up is not None:  # rounded as two separate ops do
+        result = result.to(out.dtype.element_ty).to(tl.float32)
     if up is not None:
         result *= tl.load(up + at, real, 0.0).to(tl.float32)
     tl.store(out + at, result, real)

@@ -30,6 +30,8 @@ def add_norm_forward(
         stored = (stored.to(tl.float32) + tl.load(update + at, real, 0.0).to(tl.float32)).to(total.dtype.element_ty)
         tl.store(total + at, stored, real)
     values, _ = standardize(stored.to(tl.float32), real, eps, CHANNELS, CENTERS)
+    if not CENTERS:  # Llama's RMSNorm rounds here
+        values = values.to(normed.dtype.element_ty).to(tl.float32)
     values *= tl.load(weight + cols, real, 0.0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + cols, real, 0.0).to(tl.float32)

@@ -40,7 +40,7 @@ def prefix_attention(
     prefix = as_int("prefix", prefix)
     if not 0 <= prefix <= MAX_PREFIX:
         raise ValueError(f"prefix must be from 0 to {MAX_PREFIX}, got {prefix}")
-    if 0 < q.shape[2] < prefix:
+    if prefix > 1 and 0 < q.shape[2] < prefix:
         raise ValueError(f"prefix is {prefix}, but the sequence has only {q.shape[2]} tokens")
     if cu_seqlens is not None:
         check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), dtypes=(torch.int32, torch.int64))
@@ -49,7 +49,7 @@ def prefix_attention(
     scale = None if scale is None else float(scale)
     if scale is not None and scale <= 0:  # the kernels find a row's largest logit before they scale it
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
-    if key_mask is None and cu_seqlens is None and _goes_to_cudnn(q, k, v):
+    if key_mask is None and cu_seqlens is None and not q.is_cpu and _goes_to_cudnn(q, k, v):
         _check(q, k, v, None, None, scale)
         if not torch.compiler.is_compiling():
             backends.record("prefix_attention", "cudnn")
@@ -65,7 +65,7 @@ def prefix_attention(
 def _goes_to_cudnn(*qkv: Tensor) -> bool:
     """Only without gradients: cuDNN's backward gives NaN where a row's logits are far below zero (pytorch 196678)."""
     q = qkv[0]
-    if q.is_cpu or torch.are_deterministic_algorithms_enabled():
+    if torch.are_deterministic_algorithms_enabled():
         return False
     if not all([isinstance(x, Tensor) and not (x.requires_grad and torch.is_grad_enabled()) for x in qkv]):  # noqa: C419
         return False

@@ -16,9 +16,9 @@ _SMALL_WEIGHT = 2**16
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
-    size = weight.numel()
-    if not x.is_cpu or (not torch.compiler.is_compiling() and size < _SMALL_WEIGHT and _is_small(x, weight)):
+    if not x.is_cpu or _is_small(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
+    size = weight.numel()
     if size and type(x) is Tensor and weight.dim() == 2 and x.layout is torch.strided and not x.is_nested:
         rows = x.numel() // weight.shape[1]
         if gemm.takes_kernel(rows, size):
@@ -38,7 +38,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _is_small(x: Tensor, weight: Tensor) -> bool:
     """Whether torch's cheaper call wins."""
-    return x.dtype is torch.float32 and x.numel() * weight.shape[0] < gemm.SMALL_WORK
+    if x.dtype is not torch.float32 or torch.compiler.is_compiling():
+        return backends.is_left_to_inductor(weight) and backends.is_left_to_inductor(x)
+    return weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < gemm.SMALL_WORK
 
 
 def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -80,7 +82,7 @@ class _LibraryLinear(torch.autograd.Function):
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Three linear layers on one ``[B, T, K]`` input."""
     if x.is_cpu:
-        apart = not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
+        apart = backends.is_left_to_inductor(x) or not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
     else:
         # Under torch.compile, a test of the row count would cost a recompile.
         apart = not torch.compiler.is_compiling() and gpu.prefers_library("dense_qkv", x, gpu.rows_class(x))
