@@ -109,6 +109,27 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+def add_layer_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    return (total := x + update), F.layer_norm(total, weight.shape, weight, bias)
+
+
+def llama_norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def quick_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return (shifted := x + bias) * torch.sigmoid(1.702 * shifted)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def inject(patches: Tensor, prefix: Tensor, position: Tensor) -> Tensor:
+    return torch.cat((prefix[:, None], patches), 1) + position
+
+
 def pil_split(image: Image.Image, size: tuple[int, int], tile: int = 336) -> Tensor:
     rows, cols = -(-size[0] // tile), -(-size[1] // tile)
     canvas = Image.new("RGB", (cols * tile, rows * tile))

@@ -19,7 +19,7 @@ SECTIONS = {
     "test_merge": ("Merge", "tower, views, window, direction"),
     "test_attention": ("Attention", "tower, views, direction"),
     "test_routed_qkv": ("Routed QKV with RoPE", "LLM, tokens, mask, direction"),
-    "test_tower_op": ("Other tower ops, 5 views of CLIP-L/336", "op, direction"),
+    "test_tower_op": ("Norms, activations and injection, on 5 views", "tower, op, direction"),
     "test_split_image": ("Image splitting", "height, width"),
     "test_attention_module": ("PrefixAttention against nn.MultiheadAttention", "case"),
     "test_merger_module": ("VisualMerger with a projector", "case"),

@@ -106,18 +106,18 @@ def test_routed_qkv(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
 
 
 @pytest.mark.parametrize("direction", [FORWARD, cases.BOTH])
-@pytest.mark.parametrize("op", ["add_layer_norm", "bias_activation", "inject_prefix"])
-def test_tower_op(benchmark: Any, op: str, direction: str, dtype: torch.dtype) -> None:
-    """On 5 views of CLIP-L/336."""
-    shapes, fused = {
-        "add_layer_norm": ([(5, 577, 1024)] * 2 + [(1024,)] * 2, mmkernels.add_layer_norm),
-        "bias_activation": ([(5, 577, 4096), (4096,)], partial(mmkernels.bias_activation, kind="quick_gelu")),
-        "inject_prefix": ([(5, 576, 1024), (5, 1024), (577, 1024)], mmkernels.inject_prefix),
-    }[op]
-    eager = {
-        "add_layer_norm": lambda x, update, *norm: (total := x + update, F.layer_norm(total, (1024,), *norm)),
-        "bias_activation": lambda x, bias: (shifted := x + bias) * torch.sigmoid(1.702 * shifted),
-        "inject_prefix": lambda patches, prefix, position: torch.cat((prefix[:, None], patches), 1) + position,
+@pytest.mark.parametrize("op", ["add_layer_norm", "rms_norm", "bias_activation", "gated_activation", "inject_prefix"])
+@pytest.mark.parametrize("name", ["CLIP-L/336", "tiny"])
+def test_tower_op(benchmark: Any, name: str, op: str, direction: str, dtype: torch.dtype) -> None:
+    """On 5 views."""
+    tokens, width = TOWERS[name].tokens, TOWERS[name].width
+    narrow, wide = (5, tokens, width), (5, tokens, 4 * width)
+    shapes, fused, eager = {
+        "add_layer_norm": ([narrow, narrow, (width,), (width,)], mmkernels.add_layer_norm, peers.add_layer_norm),
+        "rms_norm": ([narrow, (width,)], mmkernels.rms_norm, peers.llama_norm),
+        "bias_activation": ([wide, wide[2:]], partial(mmkernels.bias_activation, kind="quick_gelu"), peers.quick_gelu),
+        "gated_activation": ([wide, wide], partial(mmkernels.gated_activation, kind="silu"), peers.swiglu),
+        "inject_prefix": ([(5, tokens - 1, width), (5, width), narrow[1:]], mmkernels.inject_prefix, peers.inject),
     }[op]
     inputs, functions = (
         [randn(dtype, *shape) for shape in shapes],

@@ -52,7 +52,7 @@ class Forward {
 
     for (int v = 0; v < kVectors; ++v) factors[v] = keys ? 1.f / total[v] : Vec{};
     unpack_panel(output_, factors, out, first, count);
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = 0; largest && i < count; ++i) {
       largest[first + i] = keys ? peak[i / kLanes][i % kLanes] : 0;
       log_total[first + i] = keys ? std::log2(total[i / kLanes][i % kLanes]) : 0;
     }

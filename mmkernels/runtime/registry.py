@@ -153,6 +153,17 @@ class Op:
             backends.record(self.name, "reference")
         return self.reference(*args)
 
+    def main_output(self, *args: Any) -> Tensor:
+        """For an op whose second output serves only backward. In inference, a CPU kernel gets None for it."""
+        if torch.is_grad_enabled() or is_compiling() or profiler._is_profiler_enabled:
+            return self(*args)[0]
+        if not (plan := self._direct_plan(args)) or plan.on_gpu:
+            return self(*args)[0]
+        plan.kernel(*args, output := plan.allocators[0](), None)
+        if backends.traces:
+            self._record(plan)
+        return output
+
     def overwrite(self, *args: Any) -> Tensor:
         """For an elementwise op whose first argument is no longer needed: where it can, the result takes its memory."""
         can = not (torch.is_grad_enabled() or is_compiling()) and args[0].is_contiguous()

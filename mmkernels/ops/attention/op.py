@@ -56,7 +56,7 @@ def prefix_attention(
         with sdpa_kernel(_LIBRARY_ORDER, set_priority=True):
             out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
     else:
-        out = _attention(q, k, v, key_mask, cu_seqlens, scale)[0]
+        out = _attention.main_output(q, k, v, key_mask, cu_seqlens, scale)
     if not return_prefix_scores:
         return out
     return out, prefix_scores(q, k, key_mask, cu_seqlens, scale_of(q, scale), prefix).to(out.dtype)

@@ -27,8 +27,8 @@ def inject_prefix(
     for all views, one for each, or any number with `view_index`, ``[V]``, giving each view's. `position_embedding` is
     ``[P + N, C]``. `registers`, ``[R, C]``, go between prefix and patches and take no position embedding.
     """
-    if prefix.dim() in (1, 2):
-        prefix = prefix[None, None] if prefix.dim() == 1 else prefix[:, None]
+    if (dims := prefix.dim()) in (1, 2):
+        prefix = prefix.view(1, 1, prefix.shape[0]) if dims == 1 else prefix.unsqueeze(1)
     if view_index is not None and view_index.dtype == torch.int32:
         view_index = view_index.long()
     position, registers = _without_batch(position_embedding), None if registers is None else _without_batch(registers)
