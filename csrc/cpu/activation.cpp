@@ -30,29 +30,47 @@ MMK_INLINE Gate normal(Vec x) {
   return {x < 0 ? tail : 1.f - tail, bell * 0.3989422804f};
 }
 
+// A gate is one long chain of dependent instructions. With a loop to itself, the CPU overlaps several of them.
+constexpr int64_t kChunk = 256;
+
+template <bool kBackward, class T, class MakeGate>
+void activate_chunk(const T* x, const T* bias, const T* up, const T* grad, T* out, T* grad_up, int64_t length,
+                    MakeGate make_gate) {
+  Vec values[kChunk / kLanes], slopes[kChunk / kLanes];
+  for_vectors(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
+    values[c / kLanes] = bias ? load(x + c, count) + load(bias + c, count) : load(x + c, count);
+  });
+  for (int64_t i = 0; i < ceil_div(length, kLanes); ++i) {
+    const Gate gate = make_gate(values[i]);
+    if constexpr (kBackward) slopes[i] = gate.value + values[i] * gate.slope;
+    values[i] *= gate.value;
+  }
+  for_vectors(length, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
+    Vec result = values[c / kLanes];
+    if constexpr (kBackward) {
+      const Vec flow = load(grad + c, count);
+      if (up) store(grad_up + c, flow * result, count);
+      result = flow * slopes[c / kLanes];
+    } else if (up) {
+      result = round_to<T>(result);  // as two separate ops do
+    }
+    store(out + c, up ? result * load(up + c, count) : result, count);
+  });
+}
+
 template <class MakeGate>
 void activate_with(InRows x, In bias, InRows up, InRows grad, OutRows out, OutRows grad_up, MakeGate make_gate) {
   const int64_t width = x.size[1];
   with_dtype(x.dtype, [&](auto element) {
     using T = decltype(element);
     parallel_ranges(x.size[0], row_grain(4 * width), [&](int64_t begin, int64_t end) {
-      const T* const offsets = bias.at<T>();
       for (int64_t row = begin; row < end; ++row) {
-        const T *source = x.at<T>(row), *factors = up.at<T>(row), *incoming = grad.at<T>(row);
-        T *target = out.at<T>(row), *up_target = grad_up.at<T>(row);
-        for_vectors(width, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
-          const Vec input = offsets ? load(source + c, count) + load(offsets + c, count) : load(source + c, count);
-          const Gate gate = make_gate(input);
-          Vec result = input * gate.value;
-          if (incoming) {
-            const Vec flow = load(incoming + c, count);
-            if (factors) store(up_target + c, flow * result, count);
-            result = flow * (gate.value + input * gate.slope);
-          } else if (factors) {
-            result = round_to<T>(result);  // as two separate ops do
-          }
-          store(target + c, factors ? result * load(factors + c, count) : result, count);
-        });
+        for (int64_t c = 0; c < width; c += kChunk) {
+          const auto at = [&](const Tensor& rows) { return rows ? rows.at<T>(row, c) : nullptr; };
+          (grad ? activate_chunk<true, T, MakeGate>
+                : activate_chunk<false, T, MakeGate>)(at(x), bias.at<T>(c), at(up), at(grad), at(out), at(grad_up),
+                                                      std::min(kChunk, width - c), make_gate);
+        }
       }
     });
   });

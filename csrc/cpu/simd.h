@@ -99,12 +99,13 @@ MMK_INLINE Vec encode(Vec x, float) { return x; }
 
 MMK_INLINE Vec decode(Shorts x, BFloat16) { return (Vec)(widen(x) << 16); }
 
-// Rounds to nearest even.
-MMK_INLINE Shorts encode(Vec x, BFloat16) {
+// The nearest bfloat16, ties to even, in each lane's low half.
+MMK_INLINE Bits rounded_bits(Vec x) {
   const Bits bits = (Bits)x;
-  const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return narrow(x == x ? rounded : Bits{} + 0x7fc0);
+  return x == x ? (bits + 0x7fff + ((bits >> 16) & 1)) >> 16 : Bits{} + 0x7fc0;
 }
+
+MMK_INLINE Shorts encode(Vec x, BFloat16) { return narrow(rounded_bits(x)); }
 
 MMK_INLINE Vec decode(Shorts x, Half) {
 #if defined(MMK_AVX512)
@@ -138,6 +139,7 @@ MMK_INLINE Shorts encode(Vec x, Half) {
 
 template <class T>
 MMK_INLINE Vec round_to(Vec x) {
+  if constexpr (std::is_same_v<T, BFloat16>) return (Vec)(rounded_bits(x) << 16);
   return decode(encode(x, T{}), T{});
 }
 

@@ -83,7 +83,9 @@ def has_foreign_hooks(module: nn.Module) -> bool:
     """Any but those by which transformers collects outputs, which change nothing."""
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
-    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks) or any(
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        return True
+    return bool(module._forward_hooks) and any(
         getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
         for hook in module._forward_hooks.values()
     )

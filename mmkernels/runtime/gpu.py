@@ -71,7 +71,7 @@ def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: An
 
 
 def launch_with_descriptors(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:
-    """For a kernel that makes TMA descriptors, which need memory. The caller's own Triton allocator is left as it is."""
+    """For a kernel that makes TMA descriptors, which need memory. The caller's Triton allocator is kept."""
     from triton import set_allocator
 
     context = copy_context()

@@ -185,11 +185,13 @@ class Op:
                 f"torch.ops.mmkernels.{self.name} has no kernel for {first.dtype} on {first.device}; "
                 "the functions in mmkernels use the reference there"
             )
-        if first.numel():
-            return self._execute(self._new_plan(signature, device_type, args, outputs), args)
-        for buffer in _listed(outputs):  # whatever is not empty itself is an empty sum
-            buffer.zero_()
-        return outputs
+        if first.numel() == 0:  # whatever is not empty itself is an empty sum
+            for buffer in _listed(outputs):
+                buffer.zero_()
+            return outputs
+        plan = self._new_plan(signature, device_type, args, outputs)
+        del outputs  # the plan allocates them anew
+        return self._execute(plan, args)
 
     def _direct_plan(self, args: Sequence[Any]) -> _Plan | None:
         if backends.choice.reference or not direct.is_unobserved() or (signature := direct.signature(args)) is None:

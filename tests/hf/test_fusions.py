@@ -8,6 +8,7 @@ import transformers as hf
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 import mmkernels
+from mmkernels.runtime import gemm
 from tests.support import models
 from tests.support.models import TOWERS, assert_same, build, sample_batch
 
@@ -140,3 +141,18 @@ def test_an_mlp_keeps_only_what_goes_into_its_activation(trained):
         ):
             mlp.requires_grad_(trained)(torch.randn(1, 7, 32, requires_grad=True))
         assert sum(tensor.shape[:2] == (1, 7) and tensor.shape[2] > 32 for tensor in saved.values()) == wide
+
+
+@pytest.mark.parametrize("route", ["kernel", "library"])
+def test_a_compiled_tower_keeps_the_ops_unless_it_is_tiny(route, monkeypatch):
+    monkeypatch.setattr(gemm, "takes_kernel", lambda *_: route == "kernel")
+    monkeypatch.setattr(gemm, "beats_default", lambda dtype: True)
+    model, stock = tower_pair()
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=False, backend="aot_eager")
+    for views, fused in ((16, 3), (1, 0)):
+        pixels = torch.randn(views, 3, 24, 24, requires_grad=True)
+        with mmkernels.trace() as ran:
+            grads = [torch.autograd.grad(each(pixels)[0].square().sum(), pixels)[0] for each in (compiled, stock)]
+        assert_same(*grads)
+        assert [count(ran, op) for op in ("prefix_attention", "add_layer_norm", "bias_activation")] == [3, fused, fused]

@@ -79,6 +79,14 @@ def test_short_forms_of_the_prefix_and_tables(back_end):
         assert torch.equal(out, oracle(patches, full, position, None, registers, None, None))
 
 
+@pytest.mark.parametrize("views", [0, 3])
+def test_only_the_patches_are_trained(back_end, views):
+    patches, *rest = make_inputs(back_end, torch.float32, 8, registers=2)
+    patches = patches[:views].requires_grad_()
+    fused(patches, *rest).sum().backward()
+    assert torch.equal(patches.grad, torch.ones_like(patches))
+
+
 def test_empty(back_end):
     patches, prefix, position, *rest = make_inputs(back_end, torch.float32, 8, norm=2)
     out = fused(patches[:0], prefix.requires_grad_(), position.requires_grad_(), *rest)

@@ -73,8 +73,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad_total: Tensor, grad_normed: Tensor) -> tuple[Tensor | None, ...]:
     grad, sums = _add_norm_backward(grad_total, grad_normed, *ctx.saved_tensors, ctx.eps)
-    norm_grads = [sums[:, i].sum(0).to(grad.dtype) if ctx.needs_input_grad[2 + i] else None for i in range(2)]
-    return grad, grad, *norm_grads, None
+    needed = ctx.needs_input_grad
+    grad_weight, grad_bias = sums.sum(0).to(grad.dtype).unbind() if needed[2] or needed[3] else (None, None)
+    return grad, grad, grad_weight, grad_bias if needed[3] else None, None
 
 
 _add_norm.differentiate(_backward, _save)

@@ -1,6 +1,6 @@
 """`linear` picks the fastest CPU GEMM. `dense_qkv` is three separate weights in one launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,12 +43,14 @@ def _is_small(x: Tensor, weight: Tensor) -> bool:
     return weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < gemm.SMALL_WORK
 
 
-def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+def linear_grads(
+    grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool], product: Callable[..., Tensor] = linear
+) -> tuple[Tensor | None, ...]:
     """Of the input, the weight and the bias. Only the weight's needs `x`."""
     rows = grad.reshape(-1, grad.shape[-1])
     return (
-        linear(grad, weight.T) if needed[0] else None,
-        linear(rows.T, x.reshape(-1, x.shape[-1]).T) if x is not None and needed[1] else None,
+        product(grad, weight.T, None) if needed[0] else None,
+        product(rows.T, x.reshape(-1, x.shape[-1]).T, None) if x is not None and needed[1] else None,
         rows.sum(0) if needed[2] else None,
     )
 
@@ -76,7 +78,12 @@ class _LibraryLinear(torch.autograd.Function):
         _save_linear(ctx, (x, weight, bias), None)
         return _library_product(x, weight, bias)
 
-    backward = staticmethod(_linear_backward)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return linear_grads(
+            grad, x, weight, ctx.needs_input_grad, linear if torch.is_grad_enabled() else _library_product
+        )
 
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:

@@ -132,7 +132,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     count, lead = prefix.shape[1], grad.shape[1] - ctx.patches_shape[1]
     if weight is None:  # the patches' gradient is then a view, and a sum over views is all the work
         grad_patches, grad_prefix = grad[:, lead:], grad[:, :count].float()
-        sums = grad.sum(0, keepdim=True) if any(ctx.needs_input_grad[1:5]) else grad[:1]
+        sums = grad.sum(0, keepdim=True) if any(ctx.needs_input_grad[1:5]) else grad.new_zeros(1, grad.shape[1], 1)
     else:
         grad_patches, grad_prefix, sums = _inject_backward(
             grad, patches, prefix, position, view_index, registers, weight, ctx.eps
