@@ -16,6 +16,7 @@ if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported():
     NATIVE_DTYPES.add(torch.float16)
 FEW_ROWS = 4  # up to here, reading the weight once is all that counts
 SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all that counts
+_BELOW_ONEDNN_CALL = 2**22  # the kernel is done with this many in about the time that a call to oneDNN takes
 
 
 def takes_kernel(rows: int, weight_size: int) -> bool:
@@ -24,7 +25,9 @@ def takes_kernel(rows: int, weight_size: int) -> bool:
     build = native.instruction_set
     if build == "avx2" or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
         return build == "avx2"
-    return rows * weight_size < SMALL_WORK or (rows <= FEW_ROWS and build != "portable")
+    if build == "portable":
+        return rows * weight_size < SMALL_WORK
+    return rows <= FEW_ROWS or rows * weight_size < _BELOW_ONEDNN_CALL
 
 
 def beats_default(dtype: torch.dtype) -> bool:
@@ -46,18 +49,24 @@ def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
     return dtype if dtype in NATIVE_DTYPES or rows <= FEW_ROWS else torch.float32
 
 
+def _takes_onednn(x: Tensor) -> bool:
+    return PREFER_ONEDNN and x.dtype == torch.float32 and min(x.shape) > FEW_ROWS and not torch.compiler.is_compiling()
+
+
 def library_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``x @ weight.T + bias`` for a matrix `x`, in the dtype of `x` and without autograd."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype).contiguous()
-    if PREFER_ONEDNN and x.dtype == torch.float32 and x.shape[0] > FEW_ROWS:
+    if _takes_onednn(x):
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def transposed_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """``out = a.T @ b``, the shape of a weight gradient."""
-    if a.dtype == out.dtype and not (PREFER_ONEDNN and a.dtype == torch.float32 and len(a) > FEW_ROWS):
-        torch.mm(a.T, b, out=out)
+def library_linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    """Without a copy where the library allows it. `x` may be wider than the others."""
+    if x.dtype != out.dtype or _takes_onednn(x):
+        out.copy_(library_linear(x, weight, bias))
+    elif bias is None:
+        torch.mm(x, weight.T, out=out)
     else:
-        out.copy_(library_linear(a.T, b.T))
+        torch.addmm(bias, x, weight.T, out=out)

@@ -8,11 +8,17 @@ import mmkernels
 from mmkernels.ops.dense.op import fused_linear, fused_qkv, linear
 from mmkernels.runtime import gemm, native
 from tests.support.accuracy import LAYOUTS, check_op, relayout
+from tests.support.calls import differentiate
 
 
 def layer(back_end, dtype, rows, depth, width, bias=True):
     x, weight = back_end.randn(*rows, depth, dtype=dtype), back_end.randn(width, depth, dtype=dtype, scale=depth**-0.5)
     return [x, weight, back_end.randn(width, dtype=dtype) if bias else None]
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    monkeypatch.setattr(gemm, "takes_kernel", lambda *_: True)
 
 
 @pytest.mark.parametrize(
@@ -28,12 +34,12 @@ def layer(back_end, dtype, rows, depth, width, bias=True):
     ],
     ids=str,
 )
-def test_linear(back_end, dtype, rows, depth, width):
+def test_linear(kernel, back_end, dtype, rows, depth, width):
     """One token, a few, and several groups; depths and widths that end inside a block."""
     check_op(back_end, fused_linear, F.linear, layer(back_end, dtype, rows, depth, width), ("linear",))
 
 
-def test_linear_at_any_size_and_thread_count(back_end, draw, request):
+def test_linear_at_any_size_and_thread_count(kernel, back_end, draw, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(draw.choice([1, 3, 7]))
@@ -43,20 +49,20 @@ def test_linear_at_any_size_and_thread_count(back_end, draw, request):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_linear_strides(back_end, layout):
+def test_linear_strides(kernel, back_end, layout):
     inputs = [relayout(x, layout) for x in layer(back_end, torch.float32, (2, 31), 40, 24)]
     grad = back_end.randn(1).expand(2, 31, 24)
     check_op(back_end, fused_linear, F.linear, inputs, ("linear",), [grad])
 
 
-def test_a_nan_stays_in_its_row_and_column(back_end):
+def test_a_nan_stays_in_its_row_and_column(kernel, back_end):
     for rows in (3, 30):
         x, weight, bias = layer(back_end, torch.float32, (rows,), 21, 13)
         x[-1, -1], weight[-1, 0] = torch.nan, torch.nan
         assert torch.equal(fused_linear(x, weight, bias).isnan(), F.linear(x, weight, bias).isnan())
 
 
-def test_dense_qkv(back_end, dtype):
+def test_dense_qkv(kernel, back_end, dtype):
     weights = [back_end.randn(width, 48, dtype=dtype, scale=0.15) for width in (136, 40, 40)]
     biases = [back_end.randn(136, dtype=dtype), None, back_end.randn(40, dtype=dtype)]
     inputs = [back_end.randn(2, 41, 48, dtype=dtype), *[t for pair in zip(weights, biases, strict=True) for t in pair]]
@@ -69,7 +75,21 @@ def test_linear_on_every_library(back_end, dtype, onednn, layout, monkeypatch):
     monkeypatch.setattr(gemm, "takes_kernel", lambda *_: False)
     monkeypatch.setattr(gemm, "PREFER_ONEDNN", onednn)
     monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
-    check_op(back_end, linear, F.linear, [relayout(x, layout) for x in layer(back_end, dtype, (2, 60), 72, 80)], ())
+    inputs = [relayout(x, layout) for x in layer(back_end, dtype, (2, 60), 72, 80)]
+    for function in (linear, fused_linear):
+        check_op(back_end, function, F.linear, inputs, ())
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_the_library_route_has_the_same_gradients_when_compiled(compiler, dtype, monkeypatch):
+    monkeypatch.setattr(gemm, "takes_kernel", lambda *_: False)
+    monkeypatch.setattr(gemm, "PREFER_ONEDNN", torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
+    torch.compiler.reset()
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in ((2, 60, 200), (130, 200), (130,))]
+    compiled = torch.compile(linear, fullgraph=True, backend=compiler)
+    torch.testing.assert_close(differentiate(compiled, inputs), differentiate(linear, inputs), rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.skipif(native.instruction_set == "portable", reason="the portable build leaves large weights to torch")

@@ -1,6 +1,6 @@
 """`linear` picks the fastest CPU GEMM. `dense_qkv` is three separate weights in one launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,24 +16,29 @@ _SMALL_WEIGHT = 2**16
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
-    if not x.is_cpu or _is_small(x, weight):
+    if not x.is_cpu or _is_small(x, weight) or not _is_ordinary(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
-    size = weight.numel()
-    if size and type(x) is Tensor and weight.dim() == 2 and x.layout is torch.strided and not x.is_nested:
-        rows = x.numel() // weight.shape[1]
-        if gemm.takes_kernel(rows, size):
-            return fused_linear(x, weight, bias)
-        dtype = autocast_dtype(x)
-        if (
-            rows > gemm.FEW_ROWS
-            and gemm.beats_default(dtype or x.dtype)
-            and (dtype or x.dtype == weight.dtype)
-            and backends.use_kernels(x)
-        ):
-            x, weight, bias = cast_down(dtype or x.dtype, (x, weight, bias))
-            product = _LibraryLinear.apply if torch.is_grad_enabled() else _library_product
-            return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
-    return torch.nn.functional.linear(x, weight, bias)
+    rows = x.numel() // weight.shape[1]
+    if gemm.takes_kernel(rows, weight.numel()):
+        return fused_linear(x, weight, bias)
+    dtype = autocast_dtype(x)
+    if not (gemm.beats_default(dtype or x.dtype) and (dtype or x.dtype == weight.dtype) and backends.use_kernels(x)):
+        return torch.nn.functional.linear(x, weight, bias)
+    # The op costs a copy here. But Inductor takes oneDNN's call only with a frozen weight, and torch 2.11 compiles
+    # some autograd.Functions to a gradient of zero.
+    if torch.compiler.is_compiling():
+        return fused_linear(x, weight, bias)
+    if rows <= gemm.FEW_ROWS:
+        return torch.nn.functional.linear(x, weight, bias)
+    x, weight, bias = cast_down(dtype or x.dtype, (x, weight, bias))
+    product = _LibraryLinear.apply if torch.is_grad_enabled() else _library_product
+    return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
+
+
+def _is_ordinary(x: Tensor, weight: Tensor) -> bool:
+    return (
+        type(x) is Tensor and x.layout is torch.strided and not x.is_nested and weight.dim() == 2 and weight.numel() > 0
+    )
 
 
 def _is_small(x: Tensor, weight: Tensor) -> bool:
@@ -43,14 +48,12 @@ def _is_small(x: Tensor, weight: Tensor) -> bool:
     return weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < gemm.SMALL_WORK
 
 
-def linear_grads(
-    grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool], product: Callable[..., Tensor] = linear
-) -> tuple[Tensor | None, ...]:
+def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """Of the input, the weight and the bias. Only the weight's needs `x`."""
     rows = grad.reshape(-1, grad.shape[-1])
     return (
-        product(grad, weight.T, None) if needed[0] else None,
-        product(rows.T, x.reshape(-1, x.shape[-1]).T, None) if x is not None and needed[1] else None,
+        linear(grad, weight.T) if needed[0] else None,
+        linear(rows.T, x.reshape(-1, x.shape[-1]).T) if x is not None and needed[1] else None,
         rows.sum(0) if needed[2] else None,
     )
 
@@ -71,19 +74,14 @@ def _library_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _LibraryLinear(torch.autograd.Function):
-    """Library calls only, so torch.compile traces through it and its output needs no copy."""
+    """oneDNN makes its own output, which an op would have to copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         _save_linear(ctx, (x, weight, bias), None)
         return _library_product(x, weight, bias)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        return linear_grads(
-            grad, x, weight, ctx.needs_input_grad, linear if torch.is_grad_enabled() else _library_product
-        )
+    backward = staticmethod(_linear_backward)
 
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:

@@ -87,5 +87,5 @@ def routed_weight_grad(
     inputs = _gather(x, rows)
     for grad, grad_weight, grad_bias in zip(grads, outputs, outputs[len(grads) :], strict=False):
         gathered = _gather(grad, rows)
-        gemm.transposed_product(gathered, inputs, grad_weight)
+        gemm.library_linear_into(grad_weight, gathered.T, inputs.T)
         grad_bias.copy_(torch.sum(gathered, 0))
