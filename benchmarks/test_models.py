@@ -18,7 +18,6 @@ from benchmarks.timing import OURS, race, tolerance_for
 from mmkernels.hf.overrides import override
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import gemm
-from mmkernels.runtime.memory import with_peak_memory
 from mmkernels.training.assemble import assemble
 
 
@@ -143,11 +142,11 @@ def test_decode(benchmark: Any, context: int, dtype: torch.dtype) -> None:
         cache.crop(-1)
         return logits
 
-    with_peak_memory(partial(step, stock), DEVICE)  # the CPU's count misses the freeing of a cache that it never saw
     race(
         benchmark,
         {OURS: partial(step, patched(stock, visual_experts=True)), "stock": partial(step, stock)},
         tolerance_for(dtype),
+        keeps_state=True,
     )
 
 

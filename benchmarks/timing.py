@@ -74,6 +74,7 @@ def race(
     *,
     graphs: bool = False,
     memory: bool = True,
+    keeps_state: bool = False,
     **facts: Any,
 ) -> None:
     """The first provider is timed by pytest-benchmark, and each of the others between its rounds.
@@ -95,6 +96,8 @@ def race(
     del results
 
     first, *others = ready
+    if keeps_state:  # the CPU's count misses the freeing of memory that it did not see allocated
+        with_peak_memory(ready[first], DEVICE)
     peaks = {name: with_peak_memory(function, DEVICE)[1] for name, function in ready.items()} if memory else {}
     one_round = sum(seconds(function) for function in ready.values())
     times: dict[str, list[float]] = {name: [] for name in others}

@@ -46,6 +46,8 @@ template <int kVectors>
 MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Window window, BFloat16* target) {
   Vec even[kVectors / 2] = {}, odd[kVectors / 2] = {};
   for_cells(corner, cell_stride, window, [&](const BFloat16* cell) MMK_LAMBDA_INLINE {
+    // These rows are too short for the hardware's prefetcher to get ahead, so ask for the next window's.
+    for (int i = 0; i < kVectors * kLanes; i += 32) __builtin_prefetch(cell + window.cols * cell_stride + i);
     MMK_UNROLL
     for (int i = 0; i < kVectors / 2; ++i) {
       Bits words;
@@ -54,12 +56,12 @@ MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Windo
       odd[i] += (Vec)(words & 0xffff0000);
     }
   });
-  const float cells = static_cast<float>(window.rows) * window.cols;
+  const float share = 1 / (static_cast<float>(window.rows) * window.cols);
   // A NaN here came from bfloat16 or from inf - inf, so its low half is zero and rounding keeps it a NaN.
   const auto round = [](Bits bits) MMK_LAMBDA_INLINE { return bits + 0x7fff + (bits >> 16 & 1); };
   MMK_UNROLL
   for (int i = 0; i < kVectors / 2; ++i) {
-    const Bits words = round((Bits)(even[i] / cells)) >> 16 | (round((Bits)(odd[i] / cells)) & 0xffff0000);
+    const Bits words = round((Bits)(even[i] * share)) >> 16 | (round((Bits)(odd[i] * share)) & 0xffff0000);
     std::memcpy(static_cast<void*>(target + 2 * i * kLanes), &words, sizeof words);
   }
 }
