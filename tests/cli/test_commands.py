@@ -89,7 +89,7 @@ def test_check(device, capsys):
 
 def test_check_notices_a_wrong_kernel(monkeypatch, capsys):
     merge = native._kernels["merge_forward"]
-    monkeypatch.setitem(native._kernels, "merge_forward", lambda *args: (merge(*args), args[1][-1][0, -1].zero_()))
+    monkeypatch.setitem(native._kernels, "merge_forward", lambda *args: (merge(*args), args[1][0, -1].zero_()))
     assert main(["check", "--device", "cpu"]) == 1
     assert "39 passed, 6 failed" in capsys.readouterr().out
 
