@@ -61,7 +61,7 @@ struct ThreadPool {
   X(gather_rows, InRows source, In rows, OutRows gathered)                                                           \
   X(scatter_rows, InRows source, In rows, OutRows scattered, In cos, In sin, bool transposed)                        \
   X(project, const Matrix& x, In order, In text_count, const std::vector<Matrix>& weights,                           \
-    const std::vector<Input>& biases, In cos, In sin, const std::vector<OutputRows>& outputs)                        \
+    const std::vector<Input>& biases, In cos, In sin, bool adds, const std::vector<OutputRows>& outputs)             \
   X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,  \
     Out tokens)                                                                                                      \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \

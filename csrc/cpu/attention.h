@@ -78,11 +78,7 @@ void pack_columns(Head<T> head, int64_t count, TokenAt token_at, float* target, 
     const T* first = head[token_at(j)];
     const T* second = kPerWord<T> == 2 && j + 1 < count ? head[token_at(j + 1)] : nullptr;
     for_vectors(head.dim, [&](int64_t d, int lanes) MMK_LAMBDA_INLINE {
-      Vec words = load(first + d, lanes);
-      if constexpr (kPerWord<T> == 2) {
-        words = (Vec)((Bits)words >> 16 | (Bits)(second ? load(second + d, lanes) : Vec{}));
-      }
-      store(target + d, words);
+      store(target + d, load_words_down(first + d, second ? second + d : nullptr, lanes));
     });
   }
 }

@@ -143,18 +143,42 @@ MMK_INLINE Vec round_to(Vec x) {
   return decode(encode(x, T{}), T{});
 }
 
+// The rest of the result is zero.
+template <class Raw>
+MMK_INLINE Raw load_bytes(const void* source, int bytes) {
+  Raw raw{};
+#if defined(MMK_AVX512)
+  if (!__builtin_constant_p(bytes)) {
+    const __m512i masked = _mm512_maskz_loadu_epi16((uint64_t{1} << bytes / 2) - 1, source);
+    std::memcpy(&raw, &masked, sizeof raw);
+    return raw;
+  }
+#endif
+  std::memcpy(&raw, source, bytes);
+  return raw;
+}
+
+template <class Raw>
+MMK_INLINE void store_bytes(void* target, Raw raw, int bytes) {
+#if defined(MMK_AVX512)
+  if (!__builtin_constant_p(bytes)) {
+    __m512i whole{};
+    std::memcpy(&whole, &raw, sizeof raw);
+    return _mm512_mask_storeu_epi16(target, (uint64_t{1} << bytes / 2) - 1, whole);
+  }
+#endif
+  std::memcpy(target, &raw, bytes);
+}
+
 // Reads `count` elements as floats; the other lanes are zero.
 template <class T>
 MMK_INLINE Vec load(const T* source, int count = kLanes) {
-  decltype(encode(Vec{}, T{})) raw{};
-  std::memcpy(&raw, source, count * sizeof(T));
-  return decode(raw, T{});
+  return decode(load_bytes<decltype(encode(Vec{}, T{}))>(source, count * sizeof(T)), T{});
 }
 
 template <class T>
 MMK_INLINE void store(T* target, Vec x, int count = kLanes) {
-  const auto raw = encode(x, T{});
-  std::memcpy(static_cast<void*>(target), &raw, count * sizeof(T));
+  store_bytes(target, encode(x, T{}), count * sizeof(T));
 }
 
 // Calls f(offset, count) for each vector of a row. Only the last call has a run-time count.

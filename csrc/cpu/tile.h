@@ -92,13 +92,23 @@ struct Head {
   int64_t stride, dim;
 };
 
-// `count` words of a row, from word `first` on.
+// `count` words of a row, from word `first` on. A row whose `length` is odd ends in half a word.
 template <class T>
-MMK_INLINE Vec load_words(const T* row, int64_t first, int count) {
+MMK_INLINE Vec load_words(const T* row, int64_t first, int count, int64_t length = INT64_MAX) {
   if constexpr (kPerWord<T> == 2) {
-    return load(reinterpret_cast<const float*>(row) + first, count);
+    return load_bytes<Vec>(row + 2 * first, 2 * (first + count) > length ? 4 * count - 2 : 4 * count);
   } else {
     return load(row + first, count);
+  }
+}
+
+// A word from each of `count` columns, for a sum that runs down the rows. `second` is the next row, or null.
+template <class T>
+MMK_INLINE Vec load_words_down(const T* first, const T* second, int count) {
+  if constexpr (kPerWord<T> == 2) {
+    return (Vec)((Bits)load(first, count) >> 16 | (Bits)(second ? load(second, count) : Vec{}));
+  } else {
+    return load(first, count);
   }
 }
 

@@ -15,7 +15,7 @@ from mmkernels.ops.dense.op import dense_qkv, linear
 
 
 def fast_linear(layer: nn.Linear, stock: Any, input: Tensor) -> Tensor:
-    """A forward for nn.Linear that takes torch's fastest CPU GEMM. A layer with this forward is still plain."""
+    """A forward for nn.Linear that takes the fastest CPU GEMM. A layer with this forward is still plain."""
     own = layer._parameters  # a third of the cost of attribute access, which pays for this extra call when decoding
     weight = own.get("weight")
     return linear(input, weight, own["bias"]) if type(weight) is nn.Parameter and "bias" in own else stock(input)

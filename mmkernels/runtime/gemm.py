@@ -1,47 +1,44 @@
-"""The fastest CPU matrix product for this machine: one of torch's, or the kernel in csrc/cpu/project.cpp."""
+"""The fastest CPU matrix product for this machine: the kernel in csrc/cpu/project.cpp, or torch's."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mmkernels.runtime import native
 
-_CAPABILITY = torch.backends.cpu.get_cpu_capability()
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
-# torch's default fp32 GEMM is MKL, which leaves AVX-512 unused on AMD.
-PREFER_ONEDNN = _HAS_ONEDNN and _CAPABILITY == "AVX512"
 NATIVE_DTYPES = {torch.float32}
-if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-    NATIVE_DTYPES.add(torch.bfloat16)
-if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported():
-    NATIVE_DTYPES.add(torch.float16)
+if torch.backends.mkldnn.is_available():
+    NATIVE_DTYPES |= {torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else set()
+    NATIVE_DTYPES |= {torch.float16} if torch.ops.mkldnn._is_mkldnn_fp16_supported() else set()
 FEW_ROWS = 4  # up to here, reading the weight once is all that counts
 SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all that counts
+_IS_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker has that extension
 _BELOW_ONEDNN_CALL = 2**22  # the kernel is done with this many in about the time that a call to oneDNN takes
+_MANY_ROWS = 600  # from here on, torch's fp32 GEMM is a few percent ahead of the AVX2 kernel
+
+
+def _kernel_takes_all() -> bool:
+    """Where the kernel has been measured level with the best library or ahead. Intel's AVX-512 CPUs are left to MKL and
+    AMX."""
+    build = native.instruction_set
+    return build == "avx2" or (_IS_AMD and build != "portable")
 
 
 def takes_kernel(rows: int, weight_size: int) -> bool:
-    """With AVX2 it is near the libraries on many rows and ahead on fewer. Other CPUs have not been measured, so there
-    it gets only what is not bound by arithmetic."""
-    build = native.instruction_set
-    if build == "avx2" or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
-        return build == "avx2"
-    if build == "portable":
+    """Elsewhere the kernel gets only what is not bound by arithmetic."""
+    if _kernel_takes_all() or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
+        return _kernel_takes_all()
+    if native.instruction_set == "portable":
         return rows * weight_size < SMALL_WORK
     return rows <= FEW_ROWS or rows * weight_size < _BELOW_ONEDNN_CALL
 
 
-def beats_default(dtype: torch.dtype) -> bool:
-    """Whether `library_linear`, in `product_dtype`, does better than torch.nn.functional.linear on many rows."""
-    return PREFER_ONEDNN if dtype == torch.float32 else dtype not in NATIVE_DTYPES
-
-
 def describe(dtype: torch.dtype) -> str:
-    if native.instruction_set == "avx2":
-        return "mmkernels' kernel" + ", and torch's GEMM on many rows" * (dtype == torch.float32)
-    if not beats_default(dtype):
-        return "torch's default GEMM"
-    library = "oneDNN" if PREFER_ONEDNN else "torch's default GEMM"
-    return library if dtype == torch.float32 else f"{library} in fp32, since this CPU has no instructions for that type"
+    if _kernel_takes_all():
+        shares = native.instruction_set == "avx2" and dtype == torch.float32
+        return "mmkernels' kernel" + ", and torch's GEMM on many rows" * shares
+    return "torch's GEMM" + " in fp32, since this CPU has no instructions for that type" * (dtype not in NATIVE_DTYPES)
 
 
 def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
@@ -49,24 +46,22 @@ def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
     return dtype if dtype in NATIVE_DTYPES or rows <= FEW_ROWS else torch.float32
 
 
-def _takes_onednn(x: Tensor) -> bool:
-    return PREFER_ONEDNN and x.dtype == torch.float32 and min(x.shape) > FEW_ROWS and not torch.compiler.is_compiling()
-
-
 def library_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x @ weight.T + bias`` for a matrix `x`, in the dtype of `x` and without autograd."""
-    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype).contiguous()
-    if _takes_onednn(x):
-        weight = weight if weight.T.is_contiguous() else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
+    """``x @ weight.T + bias`` in the dtype of `x`."""
+    return torch.nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
-def library_linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    """Without a copy where the library allows it. `x` may be wider than the others."""
-    if x.dtype != out.dtype or _takes_onednn(x):
-        out.copy_(library_linear(x, weight, bias))
-    elif bias is None:
-        torch.mm(x, weight.T, out=out)
-    else:
-        torch.addmm(bias, x, weight.T, out=out)
+def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
+    """Fills each contiguous output with one linear layer of `x`. All have one dtype."""
+    count = x.numel() // x.shape[-1]
+    is_behind = count > _MANY_ROWS and native.instruction_set == "avx2" and x.dtype is torch.float32
+    if takes_kernel(count, weights[0].numel()) and not is_behind:
+        return native.call("project", x, None, None, weights, biases, None, None, False, outputs)
+    rows = x.reshape(count, -1).to(product_dtype(x.dtype, count))
+    for weight, bias, output in zip(weights, biases, outputs, strict=True):
+        if rows.dtype != output.dtype:
+            output.view(count, -1).copy_(library_linear(rows, weight, bias))
+        elif bias is None:
+            torch.mm(rows, weight.T, out=output.view(count, -1))
+        else:
+            torch.addmm(bias, rows, weight.T, out=output.view(count, -1))

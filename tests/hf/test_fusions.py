@@ -146,7 +146,7 @@ def test_an_mlp_keeps_only_what_goes_into_its_activation(trained):
 @pytest.mark.parametrize("route", ["kernel", "library"])
 def test_a_compiled_tower_keeps_the_ops_unless_it_is_tiny(route, monkeypatch):
     monkeypatch.setattr(gemm, "takes_kernel", lambda *_: route == "kernel")
-    monkeypatch.setattr(gemm, "beats_default", lambda dtype: True)
+    monkeypatch.setattr(gemm, "NATIVE_DTYPES", set())
     model, stock = tower_pair()
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=False, backend="aot_eager")

@@ -1,4 +1,4 @@
-"""The dense projections, on the kernel and on each library route."""
+"""The dense projections, on the kernel and on the library."""
 
 import pytest
 import torch
@@ -69,12 +69,11 @@ def test_dense_qkv(kernel, back_end, dtype):
     check_op(back_end, fused_qkv, lambda x, *p: [F.linear(x, *p[i : i + 2]) for i in (0, 2, 4)], inputs, ("dense_qkv",))
 
 
-@pytest.mark.parametrize("onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("in_fp32", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_linear_on_every_library(back_end, dtype, onednn, layout, monkeypatch):
+def test_linear_on_the_library(back_end, dtype, in_fp32, layout, monkeypatch):
     monkeypatch.setattr(gemm, "takes_kernel", lambda *_: False)
-    monkeypatch.setattr(gemm, "PREFER_ONEDNN", onednn)
-    monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
+    monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32} if in_fp32 else {torch.float32, dtype})
     inputs = [relayout(x, layout) for x in layer(back_end, dtype, (2, 60), 72, 80)]
     for function in (linear, fused_linear):
         check_op(back_end, function, F.linear, inputs, ())
@@ -84,7 +83,6 @@ def test_linear_on_every_library(back_end, dtype, onednn, layout, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_the_library_route_has_the_same_gradients_when_compiled(compiler, dtype, monkeypatch):
     monkeypatch.setattr(gemm, "takes_kernel", lambda *_: False)
-    monkeypatch.setattr(gemm, "PREFER_ONEDNN", torch.backends.mkldnn.is_available())
     monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32})
     torch.compiler.reset()
     inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in ((2, 60, 200), (130, 200), (130,))]

@@ -123,13 +123,13 @@ def test_tiles_loaded_by_tma(back_end, image, depth, layout, by_tma, monkeypatch
     assert launched == ["routed_forward"] * by_tma + ["routed_input_grad"]
 
 
-@pytest.mark.parametrize("route", ["kernel", "default GEMM", "oneDNN"][: 2 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("route", ["kernel", "library", "library in fp32"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_cpu_route(back_end, dtype, route, layout, monkeypatch):
     if not back_end.name.startswith("cpu"):
         pytest.skip("only the CPU has several")
     monkeypatch.setattr(gemm, "takes_kernel", lambda *_: route == "kernel")
-    monkeypatch.setattr(gemm, "PREFER_ONEDNN", route == "oneDNN")
+    monkeypatch.setattr(gemm, "NATIVE_DTYPES", {torch.float32, dtype} if route == "library" else {torch.float32})
     inputs = tree_map(lambda x: relayout(x, layout), qkv_inputs(back_end, (2, 30), 40, (5, 2), 24, dtype))
     rope = [relayout(back_end.randn(1, 30, 24, dtype=dtype), layout) for _ in range(2)]
     check_qkv(back_end, inputs, make_mask(back_end, 2, 30), 24, rope)

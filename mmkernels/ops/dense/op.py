@@ -18,21 +18,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
     if not x.is_cpu or _is_small(x, weight) or not _is_ordinary(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
-    rows = x.numel() // weight.shape[1]
-    if gemm.takes_kernel(rows, weight.numel()):
+    if gemm.takes_kernel(x.numel() // weight.shape[1], weight.numel()) or _is_emulated(x):
         return fused_linear(x, weight, bias)
-    dtype = autocast_dtype(x)
-    if not (gemm.beats_default(dtype or x.dtype) and (dtype or x.dtype == weight.dtype) and backends.use_kernels(x)):
-        return torch.nn.functional.linear(x, weight, bias)
-    # The op costs a copy here. But Inductor takes oneDNN's call only with a frozen weight, and torch 2.11 compiles
-    # some autograd.Functions to a gradient of zero.
-    if torch.compiler.is_compiling():
-        return fused_linear(x, weight, bias)
-    if rows <= gemm.FEW_ROWS:
-        return torch.nn.functional.linear(x, weight, bias)
-    x, weight, bias = cast_down(dtype or x.dtype, (x, weight, bias))
-    product = _LibraryLinear.apply if torch.is_grad_enabled() else _library_product
-    return product(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], weight.shape[0])
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def _is_emulated(x: Tensor) -> bool:
+    """Whether the product is in a type that this CPU has no instructions for, and gains from running in fp32."""
+    is_native = (autocast_dtype(x) or x.dtype) in gemm.NATIVE_DTYPES
+    return not is_native and (torch.compiler.is_compiling() or x.numel() > gemm.FEW_ROWS * x.shape[-1])
 
 
 def _is_ordinary(x: Tensor, weight: Tensor) -> bool:
@@ -66,22 +60,6 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     return linear_grads(grad, x, weight, ctx.needs_input_grad)
-
-
-def _library_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return gemm.library_linear(x.to(gemm.product_dtype(x.dtype, x.shape[0])), weight, bias).to(x.dtype)
-
-
-class _LibraryLinear(torch.autograd.Function):
-    """oneDNN makes its own output, which an op would have to copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _save_linear(ctx, (x, weight, bias), None)
-        return _library_product(x, weight, bias)
-
-    backward = staticmethod(_linear_backward)
 
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:

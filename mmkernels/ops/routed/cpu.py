@@ -1,4 +1,4 @@
-"""One kernel does the whole forward pass where `gemm.takes_kernel` says so.
+"""One kernel does the whole forward pass, and one the input gradient, where `gemm.takes_kernel` says so.
 
 Otherwise each expert and projection is one library GEMM, between a gather and a scatter that also applies RoPE.
 """
@@ -25,9 +25,10 @@ def _expert_rows(order: Tensor, text_count: Tensor) -> tuple[Tensor, Tensor]:
     return rows[:count], rows[count:]
 
 
-def _gather(tokens: Tensor, rows: Tensor) -> Tensor:
+def _gather(tokens: Tensor, rows: Tensor, widens: bool = True) -> Tensor:
     count = rows.shape[0]
-    gathered = tokens.new_empty(count, tokens.shape[2], dtype=gemm.product_dtype(tokens.dtype, count))
+    dtype = gemm.product_dtype(tokens.dtype, count) if widens else tokens.dtype
+    gathered = tokens.new_empty(count, tokens.shape[2], dtype=dtype)
     native.call("gather_rows", tokens, rows, gathered)
     return gathered
 
@@ -46,7 +47,7 @@ def _project(
         weights += parameters[start : start + 2]
         biases += parameters[start + 2 : start + 4]
     if gemm.takes_kernel(order.numel(), weights[0].numel()):
-        return native.call("project", x, order.flatten(), text_count, weights, biases, *angles, outputs)
+        return native.call("project", x, order.flatten(), text_count, weights, biases, *angles, False, outputs)
     for expert, rows in enumerate(_expert_rows(order, text_count)):
         if len(rows):
             gathered = _gather(x, rows)
@@ -72,6 +73,11 @@ def routed_input_grad(
     visual_weights: list[Tensor],
     grad_x: Tensor,
 ) -> None:
+    if gemm.takes_kernel(order.numel(), text_weights[0].numel()):
+        for i, (grad, text, visual) in enumerate(zip(grads, text_weights, visual_weights, strict=True)):
+            layer = (text.T, visual.T), (None, None)
+            native.call("project", grad, order.flatten(), text_count, *layer, *_NO_ROPE, i > 0, (grad_x,))
+        return
     for rows, weights in zip(_expert_rows(order, text_count), (text_weights, visual_weights), strict=True):
         if len(rows):
             total = gemm.library_linear(_gather(grads[0], rows), weights[0].T)
@@ -84,8 +90,11 @@ def routed_weight_grad(
     grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool, *outputs: Tensor
 ) -> None:
     rows = _expert_rows(order, text_count)[visual]
-    inputs = _gather(x, rows)
+    inputs = _gather(x, rows, widens=False)
     for grad, grad_weight, grad_bias in zip(grads, outputs, outputs[len(grads) :], strict=False):
-        gathered = _gather(grad, rows)
-        gemm.library_linear_into(grad_weight, gathered.T, inputs.T)
-        grad_bias.copy_(torch.sum(gathered, 0))
+        gathered = _gather(grad, rows, widens=False)
+        torch.sum(gathered, 0, out=grad_bias)
+        if len(rows):
+            gemm.project(gathered.T, (inputs.T,), (None,), (grad_weight,))
+        else:
+            grad_weight.zero_()
