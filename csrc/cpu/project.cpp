@@ -21,30 +21,6 @@ constexpr int64_t kFewTokens = 6;
 
 bool is_transposed(const Tensor& matrix) { return matrix.stride[1] != 1; }
 
-// A block of a matrix as it lies in memory.
-struct Block {
-  const char* data = nullptr;
-  int64_t runs = 0, run_bytes = 0, pitch_bytes = 0;
-};
-
-// Asks for a block's cache lines, a share at each call.
-class Prefetcher {
- public:
-  Prefetcher(Block block, int64_t calls)
-      : block_(block), share_(ceil_div(block.runs * ceil_div(block.run_bytes, 64), calls)) {}
-
-  MMK_INLINE void operator()() {
-    for (int64_t i = 0; i < share_ && block_.runs > 0; ++i) {
-      __builtin_prefetch(block_.data + offset_, 0, 2);
-      if ((offset_ += 64) >= block_.run_bytes) offset_ = 0, block_.data += block_.pitch_bytes, --block_.runs;
-    }
-  }
-
- private:
-  Block block_;
-  int64_t share_, offset_ = 0;
-};
-
 // totals[i][lane] (+)= the sum over k of weights[i * row + k * step] * panel[k][lane]
 template <class T, int kVectors, bool kByRows>
 __attribute__((noinline)) void add_block(const float* weights, int64_t columns, const float* panel, int64_t depth,
@@ -152,14 +128,14 @@ class Worker {
     return load_words_down(first, w * kPerWord<T> + 1 < depth_ ? first + matrix.stride[1] : nullptr, count);
   }
 
-  Block block_at(const Tensor& weight, int64_t column, int64_t columns, int64_t w) const {
+  Region block_at(const Tensor& weight, int64_t column, int64_t columns, int64_t w) const {
     constexpr int64_t kSize = sizeof(T);
     if (column >= weight.size[0]) return {};
     const int64_t k = w * kPerWord<T>, depth = std::min(step_ * kPerWord<T>, depth_ - k);
-    const auto* data = reinterpret_cast<const char*>(weight.at<T>(column, k));
+    const T* const data = weight.at<T>(column, k);
     const int64_t width = std::min(columns, weight.size[0] - column);
-    return is_transposed(weight) ? Block{data, depth, width * kSize, weight.stride[1] * kSize}
-                                 : Block{data, width, depth * kSize, weight.stride[0] * kSize};
+    return is_transposed(weight) ? Region{data, depth, width * kSize, weight.stride[1] * kSize}
+                                 : Region{data, width, depth * kSize, weight.stride[0] * kSize};
   }
 
   // Each tile's kTileRows columns take kTileRows * kPitch words. Those past the end are zero.

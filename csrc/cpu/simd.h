@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <memory>
 #include <stdexcept>
 #include <type_traits>
 #include <utility>
@@ -266,18 +265,5 @@ MMK_INLINE Vec pair_dot(Vec total, Vec a, Vec b) {
 constexpr bool kHasPairDot = false;
 Vec pair_dot(Vec total, Vec a, Vec b);  // named only in discarded branches
 #endif
-
-// Uninitialised floats, aligned to a cache line by hand, since malloc's aligned path is several times slower.
-class Scratch {
- public:
-  explicit Scratch(int64_t count)
-      : block_(new float[count + 15]),
-        data_(block_.get() + -reinterpret_cast<uintptr_t>(block_.get()) % 64 / sizeof(float)) {}
-  operator float*() const { return data_; }
-
- private:
-  std::unique_ptr<float[]> block_;
-  float* data_;
-};
 
 }  // namespace mmk
