@@ -71,9 +71,10 @@ struct ThreadPool {
   X(add_norm_backward, InRows grad_total, InRows grad_normed, InRows total, In weight, float eps, bool centers,      \
     OutRows grad, Out sums)                                                                                          \
   X(activate, InRows x, In bias, InRows up, InRows grad, int kind, OutRows out, OutRows grad_up)                     \
-  X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out, Out stats)                \
-  X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, float scale,        \
-    Out grad_q, Out grad_k, Out grad_v)
+  X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, In mask, bool is_causal, float scale, Out out,  \
+    Out stats)                                                                                                       \
+  X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, In mask,            \
+    bool is_causal, float scale, Out grad_q, Out grad_k, Out grad_v)
 
 struct Kernels {
 #define MMK_FIELD(name, ...) void (*name)(__VA_ARGS__);

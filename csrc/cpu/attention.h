@@ -8,6 +8,7 @@
 #include <cmath>
 #include <vector>
 
+#include "attention_limits.h"
 #include "parallel.h"
 #include "tile.h"
 
@@ -19,8 +20,8 @@ MMK_INLINE Vec join_pair(Vec first, Vec second) {
 }
 
 // Heads so short that several are not worth waking a thread.
-constexpr int64_t head_grain(int64_t length, int64_t dim) {
-  return length > 256 ? 1 : row_grain(length * length * dim / 4);
+constexpr int64_t head_grain(int64_t queries, int64_t keys, int64_t dim) {
+  return std::max(queries, keys) > 256 ? 1 : row_grain(round_up(queries, kLanes) * keys * dim / 4);
 }
 
 // The tokens that attend to each other: a batch entry, or a stretch of a packed one.
@@ -30,7 +31,7 @@ struct Span {
 
 class Spans {
  public:
-  Spans(In q, In cu_seqlens) : q_(q), bounds_(cu_seqlens) {}
+  Spans(In q, In k, In cu_seqlens) : q_(q), k_(k), bounds_(cu_seqlens) {}
 
   int64_t count() const { return bounds_ ? bounds_.size[0] - 1 : q_.size[0]; }
 
@@ -46,8 +47,13 @@ class Spans {
     return length;
   }
 
+  // Unpacked, keys may outnumber queries, and a group of query heads may share them.
+  Span keys_of(Span span) const { return bounds_ ? span : Span{span.batch, 0, k_.size[2]}; }
+  int64_t most_keys() const { return bounds_ ? longest() : k_.size[2]; }
+  int64_t key_head(int64_t head) const { return head / (q_.size[1] / k_.size[1]); }
+
  private:
-  In q_, bounds_;
+  In q_, k_, bounds_;
 };
 
 inline void list_keys(Span span, In key_mask, std::vector<int64_t>& keys) {

@@ -19,8 +19,9 @@ struct Problem {
 template <class T>
 class Backward {
  public:
-  Backward(int64_t longest, int64_t dim, float scale)
-      : dim_(dim),
+  Backward(const Limits& limits, int64_t longest, int64_t dim, float scale)
+      : limits_(limits),
+        dim_(dim),
         words_(dim / kPerWord<T>),
         pitch_(round_up(dim, kLanes)),
         scale_(scale),
@@ -40,8 +41,8 @@ class Backward {
         weight_rows_(kKeyBlock * kQueryBlock),
         grad_score_rows_(kKeyBlock * kQueryBlock) {}
 
-  void run(Span span, In key_mask, const Problem<T>& head) {
-    list_keys(span, key_mask, visible_);
+  void run(Span span, Span key_span, In key_mask, const Problem<T>& head) {
+    list_keys(key_span, key_mask, visible_);
     const int64_t keys = visible_.size(), end = span.first + span.length;
     pack_rows(head.k, visible_, key_rows_);
     pack_rows(head.v, visible_, value_rows_);
@@ -50,10 +51,10 @@ class Backward {
     std::fill_n(static_cast<float*>(grad_values_), round_up(keys, kTileRows) * pitch_, 0.f);
 
     for (int64_t first = span.first; first < end; first += kQueryBlock) {
-      run_queries(head, first, std::min(kQueryBlock, end - first));
+      run_queries(head, span.batch, first, std::min(kQueryBlock, end - first));
     }
 
-    for (int64_t token = span.first, j = 0; token < end; ++token) {
+    for (int64_t token = key_span.first, j = 0; token < key_span.first + key_span.length; ++token) {
       const bool seen = j < keys && visible_[j] == token;
       for_vectors(dim_, [&](int64_t d, int lanes) MMK_LAMBDA_INLINE {
         store(head.grad_k[token] + d, seen ? load(grad_keys_ + j * pitch_ + d) * scale_ : Vec{}, lanes);
@@ -64,20 +65,26 @@ class Backward {
   }
 
  private:
-  void run_queries(const Problem<T>& head, int64_t first, int64_t count) {
+  void run_queries(const Problem<T>& head, int64_t batch, int64_t first, int64_t count) {
     const auto in_panel = [&](int64_t p) { return std::min<int64_t>(kPanel, count - p * kPanel); };
     const int64_t panels = ceil_div(count, kPanel), keys = visible_.size();
-    for (int64_t p = 0; p < panels; ++p) prepare_panel(head, p, first + p * kPanel, in_panel(p));
+    int64_t first_key = keys, end_key = 0;
+    for (int64_t p = 0; p < panels; ++p) {
+      prepare_panel(head, p, first + p * kPanel, in_panel(p));
+      seen_[p].set(limits_, batch, first + p * kPanel, in_panel(p), keys);
+      first_key = std::min(first_key, seen_[p].first), end_key = std::max(end_key, seen_[p].end);
+    }
     const auto token_at = [&](int64_t i) { return first + i; };
     pack_columns(head.q, count, token_at, query_columns_, pitch_);
     pack_columns(head.grad, count, token_at, grad_columns_, pitch_);
     std::fill_n(static_cast<float*>(grad_queries_), panels * dim_ * kPanel, 0.f);
 
-    for (int64_t start = 0; start < keys; start += kKeyBlock) {
-      const int64_t block = std::min(kKeyBlock, keys - start);
+    for (int64_t start = first_key; start < end_key; start += kKeyBlock) {
+      const int64_t block = std::min(kKeyBlock, end_key - start);
       for (int64_t p = 0; p < panels; ++p) {
         with_vectors(ceil_div(in_panel(p), kLanes), [&](auto vectors) {
           project<vectors()>(key_rows_ + start * words_, query_panels_ + p * words_ * kPanel, block, scores_);
+          seen_[p].hide(scores_, start, block, vectors());
           project<vectors()>(value_rows_ + start * words_, grad_panels_ + p * words_ * kPanel, block, grad_scores_);
           differentiate<vectors()>(p, block);
           add_to_queries<vectors()>(p, start, block);
@@ -181,6 +188,8 @@ class Backward {
     Vec largest, log_total, delta;
   };
 
+  const Limits& limits_;
+  PanelLimits seen_[kPanels];
   const int64_t dim_, words_, pitch_;
   const float scale_;
   std::vector<int64_t> visible_;
@@ -192,22 +201,23 @@ class Backward {
 
 }  // namespace
 
-// Shapes as in attention_forward.
-void attention_backward(In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, float scale,
-                        Out grad_q, Out grad_k, Out grad_v) {
-  const Spans spans(q, cu_seqlens);
-  const int64_t heads = q.size[1], longest = spans.longest();
+// Shapes as in attention_forward, but grad_k and grad_v have a head for each of q's.
+void attention_backward(In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, In mask,
+                        bool is_causal, float scale, Out grad_q, Out grad_k, Out grad_v) {
+  const Spans spans(q, k, cu_seqlens);
+  const Limits limits(mask, is_causal, k.size[2]);
+  const int64_t heads = q.size[1], keys = spans.most_keys();
   with_dtype(q.dtype, [&](auto element) {
     using T = decltype(element);
-    parallel_tasks(spans.count() * heads, head_grain(2 * longest, q.size[3]), [&] {
-      return [&, backward = Backward<T>(longest, q.size[3], scale)](int64_t task) mutable {
+    parallel_tasks(spans.count() * heads, head_grain(2 * spans.longest(), 2 * keys, q.size[3]), [&] {
+      return [&, backward = Backward<T>(limits, keys, q.size[3], scale)](int64_t task) mutable {
         const Span span = spans[task / heads];
-        const int64_t b = span.batch, h = task % heads;
-        backward.run(span, key_mask,
+        const int64_t b = span.batch, h = task % heads, shared = spans.key_head(h);
+        backward.run(span, spans.keys_of(span), key_mask,
                      {{grad, b, h},
                       {q, b, h},
-                      {k, b, h},
-                      {v, b, h},
+                      {k, b, shared},
+                      {v, b, shared},
                       {out, b, h},
                       {grad_q, b, h},
                       {grad_k, b, h},

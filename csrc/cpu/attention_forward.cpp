@@ -12,8 +12,9 @@ constexpr int64_t kScoreBlock = 96;  // a block of scores stays in L1
 template <class T>
 class Forward {
  public:
-  Forward(int64_t longest, int64_t dim, float scale)
-      : dim_(dim),
+  Forward(const Limits& limits, int64_t longest, int64_t dim, float scale)
+      : limits_(limits),
+        dim_(dim),
         words_(dim / kPerWord<T>),
         pitch_(round_up(dim, kLanes)),
         rate_(scale * kLog2E),
@@ -30,18 +31,24 @@ class Forward {
   }
 
   template <int kVectors>
-  void attend(Head<T> q, int64_t first, int64_t count, Head<T> out, float* largest, float* log_total) {
+  void attend(int64_t batch, Head<T> q, int64_t first, int64_t count, Head<T> out, float* largest, float* log_total) {
     pack_panel(q, first, count, queries_);
     std::fill_n(static_cast<float*>(output_), dim_ * kPanel, 0.f);
     Vec peak[kVectors], total[kVectors] = {}, factors[kVectors];
     for (Vec& lanes : peak) lanes = splat(std::numeric_limits<float>::lowest());
 
-    const int64_t keys = visible_.size();
-    for (int64_t start = 0; start < keys; start += kScoreBlock) {
-      const int64_t block = std::min(kScoreBlock, keys - start);
+    seen_.set(limits_, batch, first, count, visible_.size());
+    for (int64_t start = seen_.first; start < seen_.end; start += kScoreBlock) {
+      const int64_t block = std::min(kScoreBlock, seen_.end - start);
       Vec previous[kVectors];
       std::copy_n(peak, kVectors, previous);
       score<kVectors>(keys_ + start * words_, block, peak);
+      if (seen_.hide(scores_, start, block, kVectors)) {
+        std::copy_n(previous, kVectors, peak);
+        for (int64_t j = 0; j < block; ++j) {
+          for (int v = 0; v < kVectors; ++v) peak[v] = max(load(scores_ + j * kPanel + v * kLanes), peak[v]);
+        }
+      }
       for (int v = 0; v < kVectors; ++v) {
         factors[v] = exp2<float>((previous[v] - peak[v]) * rate_);
         total[v] *= factors[v];
@@ -50,11 +57,15 @@ class Forward {
       mix<kVectors>(values_ + start / kPerWord<T> * pitch_, block, factors);
     }
 
-    for (int v = 0; v < kVectors; ++v) factors[v] = keys ? 1.f / total[v] : Vec{};
+    for (int v = 0; v < kVectors; ++v) {
+      factors[v] = seen_.where_any(v, 1.f / total[v]);
+      peak[v] = seen_.where_any(v, peak[v]);
+    }
     unpack_panel(output_, factors, out, first, count);
     for (int64_t i = 0; largest && i < count; ++i) {
-      largest[first + i] = keys ? peak[i / kLanes][i % kLanes] : 0;
-      log_total[first + i] = keys ? std::log2(total[i / kLanes][i % kLanes]) : 0;
+      const float sum = total[i / kLanes][i % kLanes];
+      largest[first + i] = peak[i / kLanes][i % kLanes];
+      log_total[first + i] = sum == 0 ? 0 : std::log2(sum);
     }
   }
 
@@ -110,6 +121,8 @@ class Forward {
     accumulate_panel<T, kVectors>(output_, keep, values, pitch_, dim_, scores_, block);
   }
 
+  const Limits& limits_;
+  PanelLimits seen_;
   const int64_t dim_, words_, pitch_;
   const float rate_;
   std::vector<int64_t> visible_;
@@ -120,8 +133,13 @@ class Forward {
 
 // q, k, v [B, heads, S, D] -> out, and stats [2, B, heads, S]: each row's largest unscaled score and
 // the log2 of its sum of weights. They stay apart because their sum rounds away the second at large logits.
-void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, float scale, Out out, Out stats) {
-  const Spans spans(q, cu_seqlens);
+// Without key_mask and cu_seqlens, k and v may have fewer heads and another length, and `mask` or `is_causal` may limit
+// each query's keys.
+void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, In mask, bool is_causal, float scale, Out out,
+                       Out stats) {
+  const Spans spans(q, k, cu_seqlens);
+  const Limits limits(mask, is_causal, k.size[2]);
+  const int64_t keys = spans.most_keys();
   const int64_t heads = q.size[1], longest = spans.longest(), all_heads = spans.count() * heads;
   const int64_t threads = thread_count();
   const int64_t splits = all_heads % threads == 0 && !cu_seqlens
@@ -129,16 +147,18 @@ void attention_forward(In q, In k, In v, In key_mask, In cu_seqlens, float scale
                              : std::min(ceil_div(8 * threads, all_heads), ceil_div(longest, 2 * kPanel));
   with_dtype(q.dtype, [&](auto element) {
     using T = decltype(element);
-    parallel_tasks(all_heads * splits, head_grain(longest, q.size[3]), [&] {
-      return [&, forward = Forward<T>(longest, q.size[3], scale), packed = int64_t{-1}](int64_t task) mutable {
+    parallel_tasks(all_heads * splits, head_grain(longest, keys, q.size[3]), [&] {
+      return [&, forward = Forward<T>(limits, keys, q.size[3], scale), packed = int64_t{-1}](int64_t task) mutable {
         const int64_t index = task / splits, split = task % splits, h = index % heads;
         const Span span = spans[index / heads];
-        const int64_t b = span.batch, panels = ceil_div(span.length, kPanel);
+        const int64_t b = span.batch, panels = ceil_div(span.length, kPanel), shared = spans.key_head(h);
         for (int64_t p = panels * split / splits; p < panels * (split + 1) / splits; ++p) {
-          if (std::exchange(packed, index) != index) forward.pack(span, key_mask, {k, b, h}, {v, b, h});
+          if (const int64_t wanted = index - h + shared; std::exchange(packed, wanted) != wanted) {
+            forward.pack(spans.keys_of(span), key_mask, {k, b, shared}, {v, b, shared});
+          }
           const int64_t count = std::min<int64_t>(kPanel, span.length - p * kPanel);
           with_vectors(ceil_div(count, kLanes), [&](auto vectors) {
-            forward.template attend<vectors()>({q, b, h}, span.first + p * kPanel, count, {out, b, h},
+            forward.template attend<vectors()>(b, {q, b, h}, span.first + p * kPanel, count, {out, b, h},
                                                stats.at<float>(0, b, h), stats.at<float>(1, b, h));
           });
         }

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
-from mmkernels.hf import experts, forwards, mlp_and_norm, positions, processors, saving, towers
+from mmkernels.hf import cpu_attention, experts, forwards, mlp_and_norm, positions, processors, saving, towers
 from mmkernels.hf.configs import model_type
 from mmkernels.hf.families import FAMILIES
 from mmkernels.hf.families.base import Family
@@ -235,6 +235,8 @@ def _install(model: Any, family: Family) -> Report:
         report.changes.append(
             f"visual experts: {', '.join(experts.expert_names(options))} in {len(language_model.layers)} layers"
         )
+    if language_model is not None and model_type(language_model.config) in experts.LANGUAGE_MODELS:
+        cpu_attention.redirect(language_model)
     if options.frame_positions:
         positions.shift_rotary(language_model)
         report.changes.append("frame positions: one position for each view or frame")

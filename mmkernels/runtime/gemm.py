@@ -18,24 +18,24 @@ _BELOW_ONEDNN_CALL = 2**22  # the kernel is done with this many in about the tim
 _MANY_ROWS = 600  # from here on, torch's fp32 GEMM is a few percent ahead of the AVX2 kernel
 
 
-def _kernel_takes_all() -> bool:
-    """Where the kernel has been measured level with the best library or ahead. Intel's AVX-512 CPUs are left to MKL and
-    AMX."""
+def kernels_lead() -> bool:
+    """Whether this is a kind of CPU on which the kernels were measured level with the best library, or ahead. Intel's
+    AVX-512 CPUs are left to MKL and AMX."""
     build = native.instruction_set
     return build == "avx2" or (_IS_AMD and build != "portable")
 
 
 def takes_kernel(rows: int, weight_size: int) -> bool:
     """Elsewhere the kernel gets only what is not bound by arithmetic."""
-    if _kernel_takes_all() or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
-        return _kernel_takes_all()
+    if kernels_lead() or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
+        return kernels_lead()
     if native.instruction_set == "portable":
         return rows * weight_size < SMALL_WORK
     return rows <= FEW_ROWS or rows * weight_size < _BELOW_ONEDNN_CALL
 
 
 def describe(dtype: torch.dtype) -> str:
-    if _kernel_takes_all():
+    if kernels_lead():
         shares = native.instruction_set == "avx2" and dtype == torch.float32
         return "mmkernels' kernel" + ", and torch's GEMM on many rows" * shares
     return "torch's GEMM" + " in fp32, since this CPU has no instructions for that type" * (dtype not in NATIVE_DTYPES)

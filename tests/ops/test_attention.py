@@ -67,7 +67,7 @@ def test_strides(back_end, layout):
 
 
 def test_packed_projection_in_and_token_major_out(back_end):
-    qkv = back_end.randn(2, 33, 3, 2, 16).permute(2, 0, 3, 1, 4).unbind()
+    qkv = back_end.randn(2, 33, 3, 2, 16, dtype=torch.float16).permute(2, 0, 3, 1, 4).unbind()
     (out,), _ = check_attention(back_end, qkv, cotangents=[back_end.randn(1).expand(2, 2, 33, 16)])
     assert out.transpose(1, 2).is_contiguous()
 

@@ -1,11 +1,14 @@
 """One call of each public op, at any sequence length, with transposed inputs."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mmkernels as mm
+from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.ops.dense.op import fused_linear, fused_qkv
+from mmkernels.runtime import registry
 
 
 def _qkv(x, mask, cos, sin, *weights):
@@ -52,6 +55,14 @@ CALLS = {
         lambda q, k, v, bounds: mm.prefix_attention(q, k, v, cu_seqlens=bounds),
         lambda n: [*[(1, 3, n, 24)] * 3, torch.tensor([0, torch.randint(1, 9, ()), 11, n], dtype=torch.int32)],
     ),
+    "attention_causal": (
+        lambda *qkv: decoder_attention(*qkv, None, True, 0.3),
+        lambda n: [(2, 6, n, 24), *_heads(n)[1:]],
+    ),
+    "attention_decoder": (
+        lambda *args: decoder_attention(*args, False, 0.3),
+        lambda n: [(2, 6, 11, 24), *_heads(n)[1:], torch.rand(2, 11, n) < 0.8],
+    ),
     "add_norm": (mm.add_layer_norm, lambda n: [(2, n, 24), (2, n, 24), (24,), (24,)]),
     "activation": (lambda x, bias: mm.bias_activation(x, bias, "gelu"), lambda n: [(2, n, 24), (24,)]),
     "rms_norm": (mm.rms_norm, lambda n: [(2, n, 24), (24,)]),
@@ -59,9 +70,13 @@ CALLS = {
     "dense_linear": (fused_linear, lambda n: [(2, n, 24), (40, 24), (40,)]),
     "dense_qkv": (fused_qkv, lambda n: [(2, n, 24), *[(40, 24), (40,)] * 3]),
 }
+CPU_ONLY = ("attention_causal", "attention_decoder")
 
 
 def make_inputs(name, device, length, dtype=torch.float32):
+    if name in CPU_ONLY and (device.startswith("cuda") or registry.MODULES["cpu"] == "gpu"):
+        pytest.skip("this op has no GPU kernel")
+
     def make(item):
         if torch.is_tensor(item):
             return item.to(device, dtype if item.is_floating_point() else None, copy=True)

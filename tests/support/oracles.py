@@ -42,7 +42,18 @@ def attention_weights(q, k, scale=None, key_mask=None, lengths=None):
         allowed = allowed & key_mask[:, None, None]
     if lengths is not None:
         allowed = allowed & torch.block_diag(*[allowed.new_ones(n, n) for n in lengths])
+    return _softmax(logits, allowed)
+
+
+def _softmax(logits, allowed):
     return logits.masked_fill(~allowed, torch.finfo(logits.dtype).min).softmax(-1) * allowed
+
+
+def decoder_attention(q, k, v, mask, causal, scale):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    logits = q @ k.mT * scale
+    allowed = torch.ones_like(logits, dtype=torch.bool) if mask is None else mask[:, None]
+    return _softmax(logits, allowed.tril() if causal else allowed) @ v
 
 
 def attention(q, k, v, **options):

@@ -84,16 +84,20 @@ def scale_of(q: Tensor, scale: float | None) -> float:
     return q.shape[3] ** -0.5 if scale is None else scale
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, scale: float | None) -> None:
+def check_heads(q: Tensor, scale: float | None) -> None:
     check_tensor("q", q, ("B", "heads", "S", "D"))
-    check_tensor("k", k, q.shape, q)
-    check_tensor("v", v, q.shape, q)
-    batch, _, length, head_dim = q.shape
-    if not supports_head_dim(head_dim):
-        raise ValueError(f"the head size must be a multiple of 8 up to {MAX_HEAD_DIM}, got {head_dim}")
-    check_limit("the sequence length", length)
+    if not supports_head_dim(q.shape[3]):
+        raise ValueError(f"the head size must be a multiple of 8 up to {MAX_HEAD_DIM}, got {q.shape[3]}")
+    check_limit("the sequence length", q.shape[2])
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"scale must be finite and positive, got {scale}")
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, scale: float | None) -> None:
+    check_heads(q, scale)
+    check_tensor("k", k, q.shape, q)
+    check_tensor("v", v, q.shape, q)
+    batch, _, length, _ = q.shape
     if key_mask is not None:
         check_tensor("key_mask", key_mask, (batch, length), q, (torch.bool,))
     if cu_seqlens is not None:
@@ -105,10 +109,15 @@ def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, scal
             )
 
 
-def _token_major(q: Tensor) -> Tensor:
+def token_major(q: Tensor) -> Tensor:
     """Laid out as [B, S, heads, D], which is what the projections on either side read and write."""
     _, heads, length, head_dim = q.shape
     return q.new_empty_strided(q.shape, (length * heads * head_dim, head_dim, heads * head_dim, 1))
+
+
+def allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The second output is each row's largest unscaled logit and the log2 of its sum of weights, for backward."""
+    return token_major(q), q.new_empty(2, *q.shape[:3], dtype=torch.float32)
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, scale: Any) -> tuple[Tensor, None]:
@@ -118,18 +127,21 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, 
 
 def _check_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, stats: Tensor, *rest: Any) -> None:
     _check(q, k, v, *rest)
+    check_saved(grad, q, out, stats)
+
+
+def check_saved(grad: Tensor, q: Tensor, out: Tensor, stats: Tensor) -> None:
     check_tensor("grad", grad, q.shape, q)
     check_tensor("out", out, q.shape, q)
     check_tensor("stats", stats, (2, *q.shape[:3]), q, (torch.float32,))
 
 
 _OPTIONS = "Tensor? key_mask, Tensor? cu_seqlens, float? scale"
-# The second output is each row's largest unscaled logit and the log2 of its sum of weights, for backward.
 _attention = Op(
     __package__,
     f"prefix_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
     _check,
-    lambda q, *_: (_token_major(q), q.new_empty(2, *q.shape[:3], dtype=torch.float32)),
+    allocate,
     _reference,
     cast_down,
 )
@@ -138,7 +150,7 @@ _attention_backward = Op(
     f"prefix_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, {_OPTIONS})"
     " -> (Tensor, Tensor, Tensor)",
     _check_backward,
-    lambda grad, *_: (_token_major(grad), _token_major(grad), _token_major(grad)),
+    lambda grad, *_: (token_major(grad), token_major(grad), token_major(grad)),
 )
 
 
