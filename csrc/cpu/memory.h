@@ -68,31 +68,30 @@ class Scratch {
   float* data_ = nullptr;
 };
 
-// Runs of bytes at a fixed pitch, such as a block of a matrix.
+// Runs of bytes at a fixed pitch, such as a block of a matrix. `picks`, if given, lists which runs.
 struct Region {
   const void* data = nullptr;
   int64_t runs = 0, run_bytes = 0, pitch_bytes = 0;
+  const int32_t* picks = nullptr;
 };
 
-// Asks for a region's cache lines in L2, a share at each call.
+// Asks for a region's cache lines, a share at each call.
 class Prefetcher {
  public:
-  Prefetcher(Region region, int64_t calls)
-      : run_(static_cast<const char*>(region.data)),
-        region_(region),
-        share_(ceil_div(region.runs * ceil_div(region.run_bytes, 64), calls)) {}
+  Prefetcher(Region region, int64_t calls) : region_(region), share_(ceil_div(region.runs, calls)) {}
 
   MMK_INLINE void operator()() {
-    for (int64_t i = 0; i < share_ && region_.runs > 0; ++i) {
-      __builtin_prefetch(run_ + offset_, 0, 2);
-      if ((offset_ += 64) >= region_.run_bytes) offset_ = 0, run_ += region_.pitch_bytes, --region_.runs;
+    for (const int64_t end = std::min(next_ + share_, region_.runs); next_ < end; ++next_) {
+      const char* const run =
+          static_cast<const char*>(region_.data) + (region_.picks ? region_.picks[next_] : next_) * region_.pitch_bytes;
+      for (int64_t offset = 0; offset < region_.run_bytes; offset += 64) __builtin_prefetch(run + offset);
     }
   }
 
  private:
-  const char* run_ = nullptr;
-  Region region_;
-  int64_t share_ = 0, offset_ = 0;
+  const Region region_;
+  const int64_t share_;
+  int64_t next_ = 0;
 };
 
 }  // namespace mmk

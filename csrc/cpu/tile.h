@@ -41,15 +41,18 @@ MMK_INLINE Vec multiply_add(Vec total, Vec a, Vec b) {
 }
 
 // tile[i][lane] = the sum over s of a[i * a_row + s * a_step] * b[s * b_step + lane]
-template <class T, int kVectors>
+// With `stream`, it fetches that memory on the way, `stream_step` bytes at each step.
+template <class T, int kVectors, class Stream = std::nullptr_t>
 MMK_INLINE void multiply(Vec (&tile)[kTileRows][kVectors], const float* a, int64_t a_row, int64_t a_step,
-                         const float* b, int64_t b_step, int64_t steps) {
+                         const float* b, int64_t b_step, int64_t steps, Stream stream = nullptr,
+                         int64_t stream_step = 0) {
   MMK_UNROLL
   for (int i = 0; i < kTileRows; ++i) {
     MMK_UNROLL
     for (int v = 0; v < kVectors; ++v) tile[i][v] = Vec{};
   }
   _Pragma("GCC unroll 4") for (int64_t s = 0; s < steps; ++s, a += a_step, b += b_step) {
+    if constexpr (std::is_pointer_v<Stream>) __builtin_prefetch(stream + s * stream_step);
     Vec columns[kVectors];
     MMK_UNROLL
     for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);

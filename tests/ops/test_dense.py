@@ -31,11 +31,13 @@ def kernel(monkeypatch):
         ((7,), 209, 97),
         ((3, 2, 1, 1, 99), 430, 101),
         ((2, 400), 40, 24),
+        ((2, 41), 402, 216),
+        ((300,), 530, 410),
     ],
     ids=str,
 )
 def test_linear(kernel, back_end, dtype, rows, depth, width):
-    """One token, a few, and several groups; depths and widths that end inside a block."""
+    """One token, a few, a short group and several; depths and widths that end inside a block."""
     check_op(back_end, fused_linear, F.linear, layer(back_end, dtype, rows, depth, width), ("linear",))
 
 

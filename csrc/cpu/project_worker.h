@@ -1,0 +1,251 @@
+// One thread's share of a matrix product. It packs a group of tokens into panels and sweeps a range of output columns,
+// so only the tokens are transposed. The weight is read in one of three ways, and always fetched ahead:
+//
+// - A handful of tokens take plain dot products, since reading the weight is all that counts.
+// - A short group multiplies the weight where it lies, since a copy would serve too few tokens to pay.
+// - Otherwise, and for a weight that is transposed or needs widening, it is copied a block at a time.
+#pragma once
+
+#include "tile.h"
+
+namespace mmk {
+
+// CPUs with AVX-512 have twice the L2, and their panels are twice as wide.
+constexpr int64_t kDepth = kLanes == 16 ? 128 : 192;   // a panel this many words deep stays in L1,
+constexpr int64_t kColumns = kLanes == 16 ? 192 : 96;  // a block of the weight in L2,
+constexpr int64_t kGroup = 528;                        // and so do its totals for this many tokens
+constexpr int64_t kPitch = kDepth + 16;                // of a block's rows; a power of two would crowd a few cache sets
+constexpr int64_t kShortGroup = 4 * kPanel;
+constexpr int64_t kFewTokens = 6;
+
+inline bool is_transposed(const Tensor& matrix) { return matrix.stride[1] != 1; }
+
+// totals[i][lane] (+)= the sum over k of weights[i * row + k * step] * panel[k][lane]
+template <class T, int kVectors, bool kByRows>
+__attribute__((noinline)) void add_block(const float* weights, int64_t columns, const float* panel, int64_t depth,
+                                         bool first, float* totals, Prefetcher& next_weights, Prefetcher outputs) {
+  for (int64_t i = 0; i < columns; i += kTileRows, totals += kTileRows * kPanel) {
+    next_weights(), outputs();
+    Vec tile[kTileRows][kVectors];
+    multiply<T>(tile, weights + i * kPitch, kByRows ? kPitch : 1, kByRows ? 1 : kTileRows, panel, kPanel, depth);
+    add_tile(tile, totals, kPanel, first);
+  }
+}
+
+// The same for one tile of columns over the whole depth, with the weight read where it lies.
+template <class T, int kVectors>
+__attribute__((noinline)) void add_rows(const float* weights, int64_t pitch, const float* panel, int64_t depth,
+                                        int64_t step, float* totals, const char* stream, int64_t stream_step) {
+  for (int64_t w = 0; w < depth; w += step) {
+    Vec tile[kTileRows][kVectors];
+    multiply<T>(tile, weights + w, pitch, 1, panel + w * kPanel, kPanel, std::min(step, depth - w),
+                stream + w * stream_step, stream_step);
+    add_tile(tile, totals, kPanel, w == 0);
+  }
+}
+
+// results[t][i] = tokens[t] . weights[i], for four rows of the weight
+template <int kTokens, class T>
+MMK_INLINE void dot_rows(const float* tokens, int64_t depth, const T* const (&weights)[4], int64_t ahead,
+                         float* results, int64_t pitch) {
+  Vec totals[kTokens][4] = {};
+  for_vectors(depth, [&](int64_t k, int count) MMK_LAMBDA_INLINE {
+    MMK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      __builtin_prefetch(weights[0] + ahead + 4 * k + i * kLanes);
+      const Vec weight = load(weights[i] + k, count);
+      MMK_UNROLL
+      for (int t = 0; t < kTokens; ++t) totals[t][i] += weight * load(tokens + t * depth + k, count);
+    }
+  });
+  for (int t = 0; t < kTokens; ++t) {
+    for (int i = 0; i < 4; ++i) results[t * pitch + i] = sum_lanes(totals[t][i]);
+  }
+}
+
+// One thread's work on a group of tokens.
+template <class T>
+class Worker {
+ public:
+  Worker(const Tensor& x, const int32_t* order, int64_t tokens, int64_t columns, bool by_dots)
+      : x_(x),
+        order_(order),
+        depth_(x.size[1]),
+        words_(ceil_div(depth_, kPerWord<T>)),
+        step_(round_up(ceil_div(words_, ceil_div(words_, kDepth)), 4)),  // even blocks round least
+        pitch_(round_up(columns, std::max(kLanes, kTileRows))),
+        by_dots_(by_dots),
+        packed_(by_dots ? tokens * depth_ : round_up(tokens, kPanel) * words_),
+        weights_(by_dots ? 0 : pitch_ * kPitch),
+        totals_(by_dots ? 0 : pitch_ * round_up(tokens, kPanel)),
+        results_(pitch_ * std::max<int64_t>(kLanes, kFewTokens)) {}
+
+  __attribute__((noinline)) void pack(int64_t first, int64_t count) {
+    first_ = first, count_ = count;
+    if (by_dots_) {
+      for (int64_t t = 0; t < count; ++t) convert_row(x_.at<T>(token(t)), packed_ + t * depth_, depth_);
+      return;
+    }
+    for (int64_t start = 0; start < count; start += kPanel) {
+      float* const panel = packed_ + start * words_;
+      const int64_t lanes = std::min<int64_t>(kPanel, count - start);
+      if (is_transposed(x_)) {
+        for (int64_t w = 0; w < words_; ++w) {
+          for_vectors(lanes, [&](int64_t i, int n) MMK_LAMBDA_INLINE {
+            store(panel + w * kPanel + i, words_across(x_, first + start + i, w, n));
+          });
+        }
+      } else {
+        const T* rows[kPanel];
+        for (int64_t t = 0; t < lanes; ++t) rows[t] = x_.at<T>(token(start + t));
+        pack_lanes(words_, lanes, panel, [&, depth = depth_](int64_t t, int64_t w, int n) MMK_LAMBDA_INLINE {
+          return load_words(rows[t], w, n, depth);
+        });
+      }
+    }
+  }
+
+  // Calls finish(token, results) with each token's products for `columns` rows of the weight, which go to `output`.
+  template <class Finish>
+  void run(const Tensor& weight, const Tensor& output, int64_t column, int64_t columns, Finish finish) {
+    if (by_dots_) {
+      dot(weight, column, columns);
+      for (int64_t t = 0; t < count_; ++t) finish(token(t), results_ + t * pitch_);
+      return;
+    }
+    if (columns % kTileRows == 0 && is_in_words(weight) && count_ <= kShortGroup) {
+      return run_in_place(weight, column, columns, finish);
+    }
+    const int64_t tiles = ceil_div(columns, kTileRows);
+    for (int64_t w = 0; w < words_; w += step_) {
+      const int64_t words = std::min(step_, words_ - w);
+      copy_block(weight, column, columns, w, words);
+      const bool is_last = w + words == words_;
+      Prefetcher next_weights(block_at(weight, column + is_last * columns, columns, is_last ? 0 : w + words),
+                              tiles * ceil_div(count_, kPanel));
+      for (int64_t start = 0; start < count_; start += kPanel) {
+        const int64_t lanes = std::min<int64_t>(kPanel, count_ - start);
+        float* const totals = totals_ + (words == words_ ? 0 : start * pitch_);
+        const Prefetcher outputs(is_last ? rows_at(output, start, lanes, column, columns) : Region{}, tiles);
+        with_vectors(ceil_div(lanes, kLanes), [&](auto vectors) {
+          (is_transposed(weight) ? add_block<T, vectors(), false>
+                                 : add_block<T, vectors(), true>)(weights_, columns,
+                                                                  packed_ + start * words_ + w * kPanel, words, w == 0,
+                                                                  totals, next_weights, outputs);
+        });
+        if (is_last) finish_panel(totals, start, lanes, columns, finish);
+      }
+    }
+  }
+
+ private:
+  template <class Finish>
+  void run_in_place(const Tensor& weight, int64_t column, int64_t columns, Finish finish) {
+    const int64_t pitch = weight.stride[0] / kPerWord<T>;
+    const int64_t stream_step = ceil_div(kTileRows * sizeof(float), ceil_div(count_, kPanel));
+    for (int64_t i = 0; i < columns; i += kTileRows) {
+      const float* const rows = reinterpret_cast<const float*>(weight.at<T>(column + i));
+      const char* stream = reinterpret_cast<const char*>(rows + kTileRows * pitch);
+      for (int64_t start = 0; start < count_; start += kPanel, stream += words_ * stream_step) {
+        with_vectors(ceil_div(count_ - start, kLanes), [&](auto vectors) {
+          add_rows<T, vectors()>(rows, pitch, packed_ + start * words_, words_, step_,
+                                 totals_ + start * pitch_ + i * kPanel, stream, stream_step);
+        });
+      }
+    }
+    for (int64_t start = 0; start < count_; start += kPanel) {
+      finish_panel(totals_ + start * pitch_, start, std::min<int64_t>(kPanel, count_ - start), columns, finish);
+    }
+  }
+
+  template <class Finish>
+  void finish_panel(const float* totals, int64_t start, int64_t lanes, int64_t columns, Finish finish) {
+    const Vec one = splat(1);
+    for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+      const int64_t count = std::min<int64_t>(kLanes, lanes - lane);
+      unpack_panel<float>(totals + lane, &one, {results_, pitch_, columns}, 0, count);
+      for (int64_t t = 0; t < count; ++t) finish(token(start + lane + t), results_ + t * pitch_);
+    }
+  }
+
+  // Whether the weight's rows are whole words, as they lie.
+  bool is_in_words(const Tensor& weight) const {
+    return sizeof(T) * kPerWord<T> == sizeof(float) && !is_transposed(weight) && depth_ % kPerWord<T> == 0 &&
+           weight.stride[0] % kPerWord<T> == 0 && reinterpret_cast<uintptr_t>(weight.data) % sizeof(float) == 0;
+  }
+
+  int64_t token(int64_t t) const { return order_ ? order_[first_ + t] : first_ + t; }
+
+  void dot(const Tensor& weight, int64_t column, int64_t columns) {
+    for (int64_t i = 0; i < columns; i += 4) {
+      const auto row = [&](int64_t j) { return weight.at<T>(column + std::min(i + j, columns - 1)); };
+      const T* const rows[] = {row(0), row(1), row(2), row(3)};
+      for (int64_t t = 0; t < count_; t += 3) {
+        with_vectors(count_ - t, [&](auto tokens) {
+          dot_rows<tokens()>(packed_ + t * depth_, depth_, rows, 4 * weight.stride[0], results_ + t * pitch_ + i,
+                             pitch_);
+        });
+      }
+    }
+  }
+
+  // Word w of `count` rows of a transposed matrix.
+  MMK_INLINE Vec words_across(const Tensor& matrix, int64_t row, int64_t w, int count) const {
+    const T* const first = static_cast<const T*>(matrix.data) + row + w * kPerWord<T> * matrix.stride[1];
+    return load_words_down(first, w * kPerWord<T> + 1 < depth_ ? first + matrix.stride[1] : nullptr, count);
+  }
+
+  Region block_at(const Tensor& weight, int64_t column, int64_t columns, int64_t w) const {
+    constexpr int64_t kSize = sizeof(T);
+    if (column >= weight.size[0]) return {};
+    const int64_t k = w * kPerWord<T>, depth = std::min(step_ * kPerWord<T>, depth_ - k);
+    const T* const data = weight.at<T>(column, k);
+    const int64_t width = std::min(columns, weight.size[0] - column);
+    return is_transposed(weight) ? Region{data, depth, width * kSize, weight.stride[1] * kSize}
+                                 : Region{data, width, depth * kSize, weight.stride[0] * kSize};
+  }
+
+  // Each tile's kTileRows columns take kTileRows * kPitch words. Those past the end are zero.
+  __attribute__((noinline)) void copy_block(const Tensor weight, int64_t column, int64_t columns, int64_t first,
+                                            int64_t words) {
+    float* const block = weights_;
+    const int64_t whole = columns / kTileRows * kTileRows, depth = depth_;
+    if (whole < columns) std::fill_n(block + whole * kPitch, kTileRows * kPitch, 0.f);
+    if (!is_transposed(weight)) {
+      for (int64_t i = 0; i < columns; ++i) {
+        const T* const row = weight.at<T>(column + i);
+        for_vectors(words, [&](int64_t w, int n) MMK_LAMBDA_INLINE {
+          store(block + i * kPitch + w, load_words(row, first + w, n, depth));
+        });
+      }
+      return;
+    }
+    constexpr int kPiece = std::min(kLanes, kTileRows);
+    for (int64_t w = 0; w < words; ++w) {
+      for_vectors(columns, [&](int64_t i, int n) MMK_LAMBDA_INLINE {
+        const Vec across = words_across(weight, column + i, first + w, n);
+        MMK_UNROLL
+        for (int lane = 0; lane < kLanes; lane += kPiece) {
+          const uint64_t at = i + lane, in_tile = at % kTileRows;
+          std::memcpy(block + (at - in_tile) * kPitch + w * kTileRows + in_tile,
+                      reinterpret_cast<const float*>(&across) + lane, kPiece * sizeof(float));
+        }
+      });
+    }
+  }
+
+  Region rows_at(const Tensor& output, int64_t start, int64_t count, int64_t column, int64_t columns) const {
+    constexpr int64_t kSize = sizeof(T);
+    return {output.at<T>(order_ ? 0 : first_ + start, column), count, columns * kSize, output.stride[0] * kSize,
+            order_ ? order_ + first_ + start : nullptr};
+  }
+
+  const Tensor& x_;
+  const int32_t* const order_;
+  const int64_t depth_, words_, step_, pitch_;
+  const bool by_dots_;
+  int64_t first_ = 0, count_ = 0;
+  Scratch packed_, weights_, totals_, results_;
+};
+
+}  // namespace mmk
