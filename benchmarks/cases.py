@@ -81,6 +81,16 @@ if ON_GPU:
     ROUTED += [("Llama-3-8B", 8192, "scattered", FORWARD)]
 else:
     ROUTED += [("SmolLM2-135M", 11520, "contiguous", FORWARD)]
+# LLM, new tokens, all tokens, direction
+DECODER_ATTENTION = [
+    ("SmolLM2-135M", 32, 32, FORWARD),
+    ("SmolLM2-135M", 1152, 1152, FORWARD),
+    ("Llama-3-8B", 640, 640, FORWARD),
+    ("Qwen2-1.5B", 64, 2000, FORWARD),
+    ("Llama-3-8B", 1, 4096, FORWARD),
+    ("SmolLM2-135M", 176, 176, BOTH),
+    ("Qwen2-1.5B", 640, 640, BOTH),
+]
 DECODE_CONTEXTS = (512, 4096, 32768)
 
 

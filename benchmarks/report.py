@@ -18,6 +18,7 @@ Entry = dict[str, Any]
 SECTIONS = {
     "test_merge": ("Merge", "tower, views, window, direction"),
     "test_attention": ("Attention", "tower, views, direction"),
+    "test_decoder_attention": ("The language model's attention", "LLM, new tokens, all tokens, direction"),
     "test_routed_qkv": ("Routed QKV with RoPE", "LLM, tokens, mask, direction"),
     "test_tower_op": ("Norms, activations and injection, on 5 views", "tower, op, direction"),
     "test_split_image": ("Image splitting", "height, width"),
@@ -45,7 +46,7 @@ HEADLINES = (
     ("SmolVLM-256M prefill", r"smolvlm_prefill\[{}-1\]", "stock"),
     ("SmolVLM-256M decode", r"decode\[{}-512\]", "stock"),
     ("Training step, reference model", r"training_step\[{}\]", "stock"),
-    ("Attention forward, 577 tokens", r"attention\[{}-CLIP-L/336, (2|13), forward\]", "SDPA"),
+    ("Attention forward, 577 tokens", r"test_attention\[{}-CLIP-L/336, (2|13), forward\]", "SDPA"),
     ("Routed QKV + RoPE, 1,152 tokens", r"routed_qkv\[{}-SmolLM2-135M, 1152, contiguous, forward\]", "gather/scatter"),
     ("Merge, 13 views", r"merge\[{}-CLIP-L/336, 13, 2, forward\]", "eager"),
 )

@@ -15,6 +15,7 @@ from benchmarks.cases import FORWARD, LLMS, ON_GPU, TOWERS, name_of
 from benchmarks.machine import DEVICE
 from benchmarks.timing import OURS, race, tolerance_for, with_backward
 from mmkernels.images.split import fitted_size
+from mmkernels.ops.decoder_attention.op import decoder_attention
 
 
 def randn(dtype: torch.dtype, *shape: int, scale: float = 1.0) -> torch.Tensor:
@@ -64,6 +65,29 @@ def test_attention(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
     )
     flops = 4 * views * tower.tokens**2 * tower.width * (1 if direction == FORWARD else 3.5)
     race_on(benchmark, functions, qkv, direction, flops=flops)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a patched model uses SDPA there")
+@pytest.mark.parametrize("case", cases.DECODER_ATTENTION, ids=name_of)
+def test_decoder_attention(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
+    name, new, total, direction = case
+    if new == 1 and dtype == torch.float32:
+        pytest.skip("a patched model uses SDPA there")
+    llm, causal = LLMS[name], new == total
+    shapes = [(new, llm.heads), (total, llm.kv_heads), (total, llm.kv_heads)]
+    qkv = [randn(dtype, 1, *shape, llm.head_dim).transpose(1, 2) for shape in shapes]
+    qkv[1:] = [x if causal else x.contiguous() for x in qkv[1:]]  # as a cache holds them
+    mask = None if causal or new == 1 else torch.ones(1, new, total, dtype=torch.bool).tril(total - new)
+    functions = {
+        OURS: partial(decoder_attention, mask=mask, causal=causal, scale=llm.head_dim**-0.5),
+        "SDPA": partial(
+            F.scaled_dot_product_attention,
+            attn_mask=None if mask is None else mask[None],
+            is_causal=causal,
+            enable_gqa=True,
+        ),
+    }
+    race_on(benchmark, functions, qkv, direction)
 
 
 @pytest.mark.parametrize("case", cases.ROUTED, ids=name_of)

@@ -12,9 +12,14 @@ void for_windows(const Tensor& merged, const std::vector<GridRun>& runs, int hei
   const int64_t tokens = merged.size[1];
   const int64_t grain = row_grain(merged.size[2] * std::min<int64_t>(int64_t{height} * width, 1024));
   parallel_ranges(merged.size[0] * tokens, grain, [&](int64_t begin, int64_t end) {
+    const auto locate = [&](int64_t token) { return locate_window(runs.data(), runs.size(), token, height, width); };
+    int64_t batch = begin / tokens, token = begin % tokens;
+    // A window is located one step ahead, or its divisions would hold up its loads.
+    Window next = locate(token);
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t token = i % tokens;
-      f(i / tokens, token, locate_window(runs.data(), runs.size(), token, height, width));
+      const int64_t following = token + 1 < tokens ? token + 1 : 0;
+      f(batch, token, std::exchange(next, locate(following)));
+      token = following, batch += following == 0;
     }
   });
 }
@@ -38,6 +43,16 @@ MMK_INLINE void average(const T* corner, int64_t cell_stride, Window window, T* 
   const float cells = static_cast<float>(window.rows) * window.cols;
   MMK_UNROLL
   for (int i = 0; i < kVectors; ++i) store(target + i * kLanes, totals[i] / cells, count);
+}
+
+// The usual window. With a load instruction for each cell, the CPU's prefetcher sees four steady strides.
+template <class T>
+void average_four(const T* top, int64_t cell_stride, int64_t pitch, T* target, int64_t channels) {
+  const T* const bottom = top + pitch * cell_stride;
+  for_vectors(channels, [&](int64_t c, int count) MMK_LAMBDA_INLINE {
+    const Vec upper = load(top + c, count) + load(top + cell_stride + c, count);
+    store(target + c, (upper + load(bottom + c, count) + load(bottom + cell_stride + c, count)) / 4, count);
+  });
 }
 
 // The same for bfloat16, where widening would cost more than the memory traffic. Each 4-byte word is split in place
@@ -77,6 +92,8 @@ void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int windo
     for_windows(merged, runs, window_height, window_width, [&](int64_t b, int64_t token, Window w) {
       const T* corner = x.at<T>(b, w.first_cell);
       T* target = merged.at<T>(b, token);
+      if (std::is_same_v<T, float> && w.rows == 2 && w.cols == 2)
+        return average_four(corner, cell_stride, w.pitch, target, channels);
       int64_t c = 0;
       for (; c + kVectors * kLanes <= channels; c += kVectors * kLanes) {
         if constexpr (std::is_same_v<T, BFloat16>) {

@@ -23,9 +23,9 @@ inline bool is_transposed(const Tensor& matrix) { return matrix.stride[1] != 1; 
 // totals[i][lane] (+)= the sum over k of weights[i * row + k * step] * panel[k][lane]
 template <class T, int kVectors, bool kByRows>
 __attribute__((noinline)) void add_block(const float* weights, int64_t columns, const float* panel, int64_t depth,
-                                         bool first, float* totals, Prefetcher& next_weights, Prefetcher outputs) {
+                                         bool first, float* totals, Prefetcher& next_weights, Prefetcher next_tokens) {
   for (int64_t i = 0; i < columns; i += kTileRows, totals += kTileRows * kPanel) {
-    next_weights(), outputs();
+    next_weights(), next_tokens();
     Vec tile[kTileRows][kVectors];
     multiply<T>(tile, weights + i * kPitch, kByRows ? kPitch : 1, kByRows ? 1 : kTileRows, panel, kPanel, depth);
     add_tile(tile, totals, kPanel, first);
@@ -126,12 +126,13 @@ class Worker {
       for (int64_t start = 0; start < count_; start += kPanel) {
         const int64_t lanes = std::min<int64_t>(kPanel, count_ - start);
         float* const totals = totals_ + (words == words_ ? 0 : start * pitch_);
-        const Prefetcher outputs(is_last ? rows_at(output, start, lanes, column, columns) : Region{}, tiles);
+        const Prefetcher next_tokens(is_last ? rows_at(output, start, lanes, column, columns) : panel_after(start, w),
+                                     tiles);
         with_vectors(ceil_div(lanes, kLanes), [&](auto vectors) {
           (is_transposed(weight) ? add_block<T, vectors(), false>
                                  : add_block<T, vectors(), true>)(weights_, columns,
                                                                   packed_ + start * words_ + w * kPanel, words, w == 0,
-                                                                  totals, next_weights, outputs);
+                                                                  totals, next_weights, next_tokens);
         });
         if (is_last) finish_panel(totals, start, lanes, columns, finish);
       }
@@ -232,6 +233,11 @@ class Worker {
         }
       });
     }
+  }
+
+  Region panel_after(int64_t start, int64_t w) const {
+    const int64_t offset = start + kPanel < count_ ? (start + kPanel) * words_ + w * kPanel : (w + step_) * kPanel;
+    return {packed_ + offset, step_, kPanel * sizeof(float), kPanel * sizeof(float)};
   }
 
   Region rows_at(const Tensor& output, int64_t start, int64_t count, int64_t column, int64_t columns) const {

@@ -68,12 +68,6 @@ MMK_INLINE Vec max(Vec a, Vec b) {
 #endif
 }
 
-MMK_INLINE float sum_lanes(Vec x) {
-  float total = 0;
-  for (int i = 0; i < kLanes; ++i) total += x[i];
-  return total;
-}
-
 MMK_INLINE Bits widen(Shorts x) {
 #if defined(MMK_AVX512)
   return (Bits)_mm512_cvtepu16_epi32((__m256i)x);
@@ -228,6 +222,18 @@ MMK_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #else
   return __builtin_shuffle(a, b, Bits{Pick::from(kLane)...});
 #endif
+}
+
+template <int kGap>
+struct Across {
+  static constexpr uint32_t from(int lane) { return lane ^ kGap; }
+};
+
+template <int kGap = kLanes / 2>
+MMK_INLINE float sum_lanes(Vec x) {
+  x += shuffle<Across<kGap>>(x, x, std::make_integer_sequence<int, kLanes>{});
+  if constexpr (kGap > 1) return sum_lanes<kGap / 2>(x);
+  return x[0];
 }
 
 // One round of a transpose, between rows kGap apart. The first two rounds interleave within each four lanes and the
