@@ -9,6 +9,7 @@ from torch import Tensor
 
 import mmkernels
 from mmkernels.cli import common
+from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.ops.dense.op import fused_qkv
 from mmkernels.runtime.accuracy import compare
 from mmkernels.runtime.backends import KERNEL_DTYPES, has_kernels
@@ -26,7 +27,7 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
     image = (torch.arange(700, device=device).roll(30) < 576)[None]
     experts = [[randn(width, 128, scale=0.09) for width in (256, 64, 64)] for _ in range(2)]
     rope = randn(1, 150, 64), randn(1, 150, 64)
-    return {
+    cases: dict[str, tuple[Callable[..., Any], list[Any]]] = {
         "window_merge": (lambda x: mmkernels.window_merge(x, (24, 23), 2, prefix=1), [randn(2, 553, 136)]),
         "window_merge_packed": (lambda x: mmkernels.window_merge_packed(x, [(7, 5), (4, 6)], 3), [randn(59, 136)]),
         "routed_linear": (
@@ -64,6 +65,12 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
             [randn(1, 1, 128), *[part for weight in experts[0] for part in (weight, randn(len(weight)))]],
         ),
     }
+    if device.type == "cpu":
+        cases["decoder_attention"] = (
+            lambda *qkv: decoder_attention(*qkv, None, True, 0.125),
+            [randn(1, heads, 150, 64) for heads in (4, 2, 2)],
+        )
+    return cases
 
 
 def run(arguments: argparse.Namespace) -> int:
