@@ -14,7 +14,7 @@ import mmkernels
 from benchmarks import cases, models, peers
 from benchmarks.cases import ON_GPU
 from benchmarks.machine import DEVICE
-from benchmarks.timing import OURS, race, tolerance_for
+from benchmarks.timing import OURS, check_values, race, relative_error, tolerance_for
 from mmkernels.hf.overrides import override
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import gemm
@@ -130,24 +130,31 @@ def test_clip_tower(benchmark: Any, views: int, dtype: torch.dtype) -> None:
 
 @pytest.mark.parametrize("context", cases.DECODE_CONTEXTS)
 def test_decode(benchmark: Any, context: int, dtype: torch.dtype) -> None:
-    """One token of SmolVLM, with experts on."""
-    stock, cache = models.smolvlm(dtype), DynamicCache()
-    for layer in range(30):
-        cache.update(*torch.randn(2, 1, 3, context, 64, device=DEVICE, dtype=dtype), layer)
-    token = torch.full((1, 1), 77, device=DEVICE)
+    """One token of SmolVLM, with experts on.
 
-    @torch.no_grad()
-    def step(model: Any) -> torch.Tensor:
-        logits = model(input_ids=token, past_key_values=cache).logits
-        cache.crop(-1)
-        return logits
+    In bf16 stock is itself 4% off its fp32 logits, and as far from its own eager attention. So both are held against a
+    wider type, by the tests' rule: mmkernels may have twice stock's error.
+    """
+    stock, token = models.smolvlm(dtype), torch.full((1, 1), 77, device=DEVICE)
 
-    race(
-        benchmark,
-        {OURS: partial(step, patched(stock, visual_experts=True)), "stock": partial(step, stock)},
-        tolerance_for(dtype),
-        keeps_state=True,
-    )
+    def step_of(model: Any) -> Callable[[], torch.Tensor]:
+        cache, generator = DynamicCache(), torch.Generator().manual_seed(0)
+        for layer in range(30):
+            states = torch.randn(2, 1, 3, context, 64, generator=generator).to(DEVICE, dtype)
+            cache.update(*states.to(model.dtype), layer)
+
+        @torch.no_grad()
+        def step() -> torch.Tensor:
+            logits = model(input_ids=token, past_key_values=cache).logits
+            cache.crop(-1)
+            return logits
+
+        return step
+
+    exact = step_of(copy.deepcopy(stock).to(torch.float64 if dtype == torch.float32 else torch.float32))()
+    providers = {OURS: step_of(patched(stock, visual_experts=True)), "stock": step_of(stock)}
+    check_values(OURS, providers[OURS](), exact, 2 * relative_error(providers["stock"](), exact))
+    race(benchmark, providers, None, keeps_state=True)
 
 
 def training_step(model: Any, views: int, back_end: str = "fused") -> Callable[[], Any]:

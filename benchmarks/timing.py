@@ -29,10 +29,14 @@ def seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
 def check_values(name: str, actual: Any, expected: Any, tolerance: float) -> None:
     for index, (a, b) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
-        error, size = (a.float() - b.float()).norm(), b.float().norm()
-        assert error <= tolerance * size, f"{name}'s output {index} is off by {error / size:.2g} of its norm"
+        error = relative_error(a, b)
+        assert error <= tolerance, f"{name}'s output {index} is off by {error:.2g} of its norm"
 
 
 def cold_graph_seconds(function: Callable[[], Any]) -> float | None:
@@ -79,8 +83,8 @@ def race(
 ) -> None:
     """The first provider is timed by pytest-benchmark, and each of the others between its rounds.
 
-    All must give the second one's values within `tolerance`, unless that is None because they compute different things.
-    A peer after the second that can't run here is left out and noted.
+    All must give the second one's values within `tolerance`, unless that is None: they compute different things, or
+    the caller has checked them. A peer after the second that can't run here is left out and noted.
     """
     ready, results, absent = {}, {}, {}
     for index, (name, function) in enumerate(providers.items()):

@@ -12,7 +12,7 @@ from mmkernels.runtime.registry import Op, cast_down
 
 
 def decoder_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """SDPA on CPU tensors: q is ``[B, heads, T, D]``, k and v ``[B, kv heads, S, D]``, `mask` bool ``[B or 1, T, S]``."""
+    """SDPA on the CPU: q is ``[B, heads, T, D]``, k and v ``[B, kv heads, S, D]``, `mask` bool ``[B or 1, T, S]``."""
     batch, heads, length, head_dim = q.shape
     if length > 1 or causal or torch.is_grad_enabled():
         return _attention.main_output(q, k, v, mask, causal, scale)
