@@ -67,7 +67,7 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
     }
     if device.type == "cpu":
         cases["decoder_attention"] = (
-            lambda *qkv: decoder_attention(*qkv, None, True, 0.125),
+            lambda q, k, v: decoder_attention(q, k, v, None, True, 0.125),
             [randn(1, heads, 150, 64) for heads in (4, 2, 2)],
         )
     return cases

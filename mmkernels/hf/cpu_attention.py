@@ -38,11 +38,9 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: 
         and not (options.get("dropout") or options.get("output_attentions"))
         and options.get("softcap") is options.get("position_bias") is None
         and type(q) is type(k) is type(v) is Tensor
-        and scale is not None
-        and scale > 0
         and (mask is None or (mask.dtype is torch.bool and mask.shape[1:] == (1, q.shape[2], k.shape[2])))
     )
-    if not is_plain:
+    if not is_plain or scale is None or scale <= 0:
         return stock(module, q, k, v, mask, **options)
     causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
     if causal := bool(causal and mask is None and q.shape[2] > 1):

@@ -68,6 +68,17 @@ def test_generation(cache, padding):
     assert_same(*logits)
 
 
+def test_decoding_under_autocast_to_another_type():
+    """RoPE then gives q and k in fp32, beside v in fp16."""
+    ids, logits = inputs("no mask")["input_ids"], []
+    with mmkernels.trace() as ran, torch.no_grad(), torch.autocast("cpu", torch.float16):
+        for model in pair():
+            cache = model.bfloat16()(ids[:, :-1]).past_key_values
+            logits.append(model(ids[:, -1:], past_key_values=cache).logits.float())
+    assert calls(ran) == 2 * model.config.num_hidden_layers
+    assert (logits[0] - logits[1]).norm() < 2e-2 * logits[1].norm()
+
+
 @pytest.mark.parametrize("experts", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, experts):

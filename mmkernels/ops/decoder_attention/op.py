@@ -14,7 +14,7 @@ from mmkernels.runtime.registry import Op, cast_down
 def decoder_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     """SDPA on the CPU: q is ``[B, heads, T, D]``, k and v ``[B, kv heads, S, D]``, `mask` bool ``[B or 1, T, S]``."""
     batch, heads, length, head_dim = q.shape
-    if length > 1 or causal or torch.is_grad_enabled():
+    if length > 1 or causal or torch.is_grad_enabled() or not (q.dtype is k.dtype is v.dtype):  # as under autocast
         return _attention.main_output(q, k, v, mask, causal, scale)
     # Decoding: a group's heads become the queries of one head, so that its keys are read once.
     _check(q, k, v, mask, causal, scale)
