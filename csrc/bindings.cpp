@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <stdexcept>
 #include <string>
@@ -72,9 +73,9 @@ std::vector<std::string> instruction_sets() {
 
 void prefer_huge_pages([[maybe_unused]] size_t address, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr size_t kPage = size_t{2} << 20;
-  const size_t first = (address + kPage - 1) / kPage * kPage, end = (address + bytes) / kPage * kPage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // only a hint
+  // All of it, so that neighbours on the heap can share the huge page between them.
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  madvise(reinterpret_cast<void*>(address - address % page), bytes + address % page, MADV_HUGEPAGE);  // only a hint
 #endif
 }
 
