@@ -28,7 +28,7 @@ template <class T, class F>
 MMK_INLINE void for_cells(const T* corner, int64_t cell_stride, Window window, F f) {
   for (int64_t row = 0; row < window.rows; ++row) {
     const T* cell = corner + row * window.pitch * cell_stride;
-    for (int col = 0; col < window.cols; ++col, cell += cell_stride) f(cell);
+    for (int col = 0; col < window.cols; ++col, cell += cell_stride) f(cell, col);
   }
 }
 
@@ -36,7 +36,7 @@ MMK_INLINE void for_cells(const T* corner, int64_t cell_stride, Window window, F
 template <int kVectors, class T>
 MMK_INLINE void average(const T* corner, int64_t cell_stride, Window window, T* target, int count) {
   Vec totals[kVectors] = {};
-  for_cells(corner, cell_stride, window, [&](const T* cell) MMK_LAMBDA_INLINE {
+  for_cells(corner, cell_stride, window, [&](const T* cell, int) MMK_LAMBDA_INLINE {
     MMK_UNROLL
     for (int i = 0; i < kVectors; ++i) totals[i] += load(cell + i * kLanes, count);
   });
@@ -58,11 +58,14 @@ void average_four(const T* top, int64_t cell_stride, int64_t pitch, T* target, i
 // The same for bfloat16, where widening would cost more than the memory traffic. Each 4-byte word is split in place
 // into its even and its odd channel, so no lane moves.
 template <int kVectors>
-MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Window window, BFloat16* target) {
+MMK_INLINE void average_pairs(const BFloat16* corner, int64_t cell_stride, Window window, int64_t channel,
+                              BFloat16* target) {
   Vec even[kVectors / 2] = {}, odd[kVectors / 2] = {};
-  for_cells(corner, cell_stride, window, [&](const BFloat16* cell) MMK_LAMBDA_INLINE {
-    // These rows are too short for the hardware's prefetcher to get ahead, so ask for the next window's.
-    for (int i = 0; i < kVectors * kLanes; i += 32) __builtin_prefetch(cell + window.cols * cell_stride + i);
+  for_cells(corner, cell_stride, window, [&](const BFloat16* cell, int col) MMK_LAMBDA_INLINE {
+    // Cells are too short for the CPU's prefetcher to get ahead, so ask for the next window, each row in address order.
+    const BFloat16* const next =
+        cell + (window.cols - col) * cell_stride + (window.cols - 1) * channel + col * kVectors * kLanes;
+    for (int i = 0; i < kVectors * kLanes; i += 32) __builtin_prefetch(next + i);
     MMK_UNROLL
     for (int i = 0; i < kVectors / 2; ++i) {
       Bits words;
@@ -97,7 +100,7 @@ void merge_forward(In x, Out merged, const std::vector<GridRun>& runs, int windo
       int64_t c = 0;
       for (; c + kVectors * kLanes <= channels; c += kVectors * kLanes) {
         if constexpr (std::is_same_v<T, BFloat16>) {
-          average_pairs<kVectors>(corner + c, cell_stride, w, target + c);
+          average_pairs<kVectors>(corner + c, cell_stride, w, c, target + c);
         } else {
           average<kVectors>(corner + c, cell_stride, w, target + c, kLanes);
         }
