@@ -8,6 +8,8 @@ from typing import Any
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import DynamicCache
 
 import mmkernels
@@ -34,6 +36,12 @@ def patched(model: Any, **options: Any) -> Any:
 
 def first_token(model: Any, inputs: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
     return torch.no_grad()(lambda: model(**inputs, logits_to_keep=1).logits)
+
+
+def flops_of(function: Callable[[], Any]) -> int:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses the CPU's fused SDPA
+        function()
+    return counter.get_total_flops()
 
 
 def skip_if_emulated(dtype: torch.dtype) -> None:
@@ -99,7 +107,8 @@ def test_smolvlm_prefill(benchmark: Any, views: int, dtype: torch.dtype) -> None
         for layer in (module for module in gemm_only.modules() if type(module) is torch.nn.Linear):
             override(layer, "forward", fast_linear)
     inputs = models.prompt(stock, views, 64)
-    race(benchmark, {name: first_token(model, inputs) for name, model in variants.items()}, 3 * tolerance_for(dtype))
+    providers = {name: first_token(model, inputs) for name, model in variants.items()}
+    race(benchmark, providers, 3 * tolerance_for(dtype), flops=flops_of(providers["stock"]))
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
@@ -120,12 +129,9 @@ def test_clip_tower(benchmark: Any, views: int, dtype: torch.dtype) -> None:
         "stock, compiled": torch.compile(twin(stock)),
         f"{OURS}, compiled": torch.compile(patched(stock)),
     }
+    providers = {name: partial(lambda m: m(pixels)[0], model) for name, model in variants.items()}
     with torch.no_grad():
-        race(
-            benchmark,
-            {name: partial(lambda m: m(pixels)[0], model) for name, model in variants.items()},
-            tolerance_for(dtype),
-        )
+        race(benchmark, providers, tolerance_for(dtype), flops=flops_of(providers["stock"]))
 
 
 @pytest.mark.parametrize("context", cases.DECODE_CONTEXTS)
