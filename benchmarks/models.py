@@ -8,7 +8,7 @@ import transformers as hf
 
 from benchmarks.cases import ON_GPU
 from benchmarks.machine import DEVICE
-from mmkernels.hf.overrides import override, restore
+from mmkernels.hf.core.overrides import override, restore
 from mmkernels.training.assemble import ModelSpec, assemble
 
 

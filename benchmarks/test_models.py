@@ -17,7 +17,7 @@ from benchmarks import cases, models, peers
 from benchmarks.cases import ON_GPU
 from benchmarks.machine import DEVICE
 from benchmarks.timing import OURS, check_values, race, relative_error, tolerance_for
-from mmkernels.hf.overrides import override
+from mmkernels.hf.core.overrides import override
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import gemm
 from mmkernels.training.assemble import assemble

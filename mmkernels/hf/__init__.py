@@ -1,8 +1,8 @@
 """Patching, saving and loading of transformers models."""
 
-from mmkernels.hf.checkpoint import from_pretrained
 from mmkernels.hf.families import register_family
 from mmkernels.hf.families.base import Family, Layout
+from mmkernels.hf.loading import from_pretrained
 from mmkernels.hf.options import Options, Report
 from mmkernels.hf.patching import patch, unpatch
 

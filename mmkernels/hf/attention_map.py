@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmkernels.hf.forwards import STATE
-from mmkernels.hf.scope import call_with
-from mmkernels.hf.towers import describe
+from mmkernels.hf.core.state import call_with
+from mmkernels.hf.methods.forwards import STATE
+from mmkernels.hf.methods.towers import describe
 
 
 @torch.no_grad()

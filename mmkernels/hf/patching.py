@@ -8,13 +8,16 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
-from mmkernels.hf import cpu_attention, experts, forwards, mlp_and_norm, positions, processors, saving, towers
-from mmkernels.hf.configs import model_type
+from mmkernels.hf import saving
+from mmkernels.hf.core.overrides import override, restore
+from mmkernels.hf.core.parts import model_type
 from mmkernels.hf.families import FAMILIES
 from mmkernels.hf.families.base import Family
-from mmkernels.hf.forwards import STATE
+from mmkernels.hf.methods import experts, forwards, positions, towers
+from mmkernels.hf.methods.forwards import STATE
 from mmkernels.hf.options import Options, Report
-from mmkernels.hf.overrides import override, restore
+from mmkernels.hf.processing import placeholders
+from mmkernels.hf.speed import cpu_attention, mlp_and_norm
 from mmkernels.nn import PromptAdapter
 from mmkernels.nn.plain import fast_linear
 from mmkernels.ops.merge.geometry import as_window
@@ -70,7 +73,7 @@ def patch(
     family.options, family.merger.window = options, options.merge_window
     setattr(model, STATE, family)
     if processor is not None and family.inputs:
-        processors.link(processor, family)
+        placeholders.link(processor, family)
         family.meet(processor)
     return _install(model, family)
 
@@ -97,7 +100,7 @@ def unpatch(model: nn.Module, processor: Any = None, *, discard_weights: bool = 
         vars(base)["_modules"].pop("visual_merger", None)
         family.options, family.merger.window = Options(), 1  # for a processor that stays linked
         delattr(model, STATE)
-    processors.unlink(processor)
+    placeholders.unlink(processor)
 
 
 def _unwrap(model: nn.Module) -> Any:

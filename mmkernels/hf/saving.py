@@ -8,7 +8,7 @@ name goes with the options. The config itself still loads, and so do the tokeniz
 from dataclasses import asdict, fields
 from typing import Any
 
-from mmkernels.hf.forwards import STATE
+from mmkernels.hf.methods.forwards import STATE
 from mmkernels.hf.options import Options
 
 FORMAT = 1

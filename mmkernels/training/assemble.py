@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers as hf
 
-from mmkernels.hf.configs import model_type
-from mmkernels.hf.experts import LANGUAGE_MODELS
-from mmkernels.hf.towers import TOWERS
+from mmkernels.hf.core.parts import model_type
+from mmkernels.hf.methods.experts import LANGUAGE_MODELS
+from mmkernels.hf.methods.towers import TOWERS
 from mmkernels.training.model import Reference, ReferenceConfig, ReferenceModel, new_projector
 from mmkernels.training.processor import FLATTEN_CONTENT, IMAGE, PLAIN_TEMPLATE, ReferenceProcessor
 from mmkernels.training.tokenizer import byte_tokenizer

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from mmkernels.hf.answers import answer_mask, chat_markers
-from mmkernels.hf.prompts import IGNORED
+from mmkernels.hf.methods.prompts import IGNORED
+from mmkernels.hf.processing.answers import answer_mask, chat_markers
 from mmkernels.images.decode import load_image
 from mmkernels.images.video import load_video
 from mmkernels.training.manifest import Sample

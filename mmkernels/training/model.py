@@ -14,8 +14,9 @@ from transformers import (
     LlavaForConditionalGeneration,
 )
 
-from mmkernels.hf import prompts, register_family
+from mmkernels.hf import register_family
 from mmkernels.hf.families.llava import Llava
+from mmkernels.hf.methods import prompts
 from mmkernels.training.processor import ReferenceProcessor
 from mmkernels.training.projectors import make_projector
 

@@ -18,7 +18,7 @@ from accelerate import PartialState
 from transformers import TrainingArguments, set_seed
 
 from mmkernels.hf import from_pretrained, patch
-from mmkernels.hf.forwards import STATE
+from mmkernels.hf.methods.forwards import STATE
 from mmkernels.training.assemble import assemble
 from mmkernels.training.batches import Collator, check_samples
 from mmkernels.training.manifest import Sample, read_manifest

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from mmkernels.hf.forwards import STATE
-from mmkernels.hf.towers import describe
+from mmkernels.hf.methods.forwards import STATE
+from mmkernels.hf.methods.towers import describe
 from mmkernels.training.recipe import Stage
 
 

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import mmkernels
-from mmkernels.hf import cpu_attention
+from mmkernels.hf.speed import cpu_attention
 from mmkernels.runtime import gemm
 from tests.support import models
 from tests.support.models import FAMILIES, assert_same, build, sample_batch

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import mmkernels
-from mmkernels.hf.marks import cache_of
+from mmkernels.hf.methods.marks import cache_of
 from tests.hf.test_methods import VIDEO
 from tests.support import models
 from tests.support.models import FAMILIES, assert_same, build, conversation, encode, picture

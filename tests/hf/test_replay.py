@@ -8,7 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import mmkernels
-from mmkernels.hf import replay, towers
+from mmkernels.hf.methods import towers
+from mmkernels.hf.speed import replay
 from mmkernels.runtime import gpu
 from tests.hf.test_lifecycle import trained
 from tests.support.models import assert_differs, assert_same, conversation, encode, picture

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import mmkernels
-from mmkernels.hf import loss
+from mmkernels.hf.speed import loss
 from tests.hf.test_lifecycle import logits, trained
 from tests.hf.test_parity import assert_same_gradients, run
 from tests.support import models

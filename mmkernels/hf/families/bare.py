@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
-from mmkernels.hf.experts import LANGUAGE_MODELS
 from mmkernels.hf.families.base import Family
-from mmkernels.hf.towers import TOWERS, is_tower
+from mmkernels.hf.methods.experts import LANGUAGE_MODELS
+from mmkernels.hf.methods.towers import TOWERS, is_tower
 
 
 class BareTower(Family):

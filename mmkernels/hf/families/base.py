@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmkernels.hf import prompts
+from mmkernels.hf.core.overrides import override
+from mmkernels.hf.methods import prompts
 from mmkernels.hf.options import Options
-from mmkernels.hf.overrides import override
-from mmkernels.hf.processors import Patched
+from mmkernels.hf.processing.placeholders import Patched
 from mmkernels.nn import VisualMerger
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from mmkernels.hf.core.overrides import override
 from mmkernels.hf.families.base import Family
-from mmkernels.hf.overrides import override
 from mmkernels.nn import VisualMerger
 
 

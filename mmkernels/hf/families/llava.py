@@ -3,9 +3,9 @@ from typing import Any, ClassVar
 
 from PIL import Image, ImageOps
 
-from mmkernels.hf.configs import model_type
+from mmkernels.hf.core.parts import model_type
 from mmkernels.hf.families.base import Family
-from mmkernels.hf.towers import TOWERS
+from mmkernels.hf.methods.towers import TOWERS
 
 
 class Llava(Family):

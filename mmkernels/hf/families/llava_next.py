@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
+from mmkernels.hf.core.overrides import override_by_keyword
 from mmkernels.hf.families.base import Layout
 from mmkernels.hf.families.llava import Llava
-from mmkernels.hf.overrides import override_by_keyword
-from mmkernels.hf.processors import Patched
+from mmkernels.hf.processing.placeholders import Patched
 
 
 class NextProcessor(Patched):

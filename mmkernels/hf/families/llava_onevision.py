@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from mmkernels.hf.core.overrides import override
 from mmkernels.hf.families.llava_next import LlavaNext, NextProcessor
-from mmkernels.hf.overrides import override
 
 
 class OnevisionProcessor(NextProcessor):

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from mmkernels.hf.core.overrides import override, override_by_keyword
+from mmkernels.hf.core.state import call_with, scope
 from mmkernels.hf.families.base import Family
-from mmkernels.hf.overrides import override, override_by_keyword
-from mmkernels.hf.processors import Patched
-from mmkernels.hf.scope import call_with, scope
+from mmkernels.hf.processing.placeholders import Patched
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmkernels.hf import prompts
+from mmkernels.hf.methods import prompts
 from mmkernels.ops.positions import repeats_position
 from mmkernels.runtime.checks import check_tensor
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmkernels.hf.configs import model_type
-from mmkernels.hf.overrides import override, override_by_keyword
-from mmkernels.hf.replay import Replayer, may_replay
-from mmkernels.hf.scope import call_with, scope
-from mmkernels.hf.tower_layers import embed_patches, fuse_layer, is_patch_embedding, plan_handover
+from mmkernels.hf.core.overrides import override, override_by_keyword
+from mmkernels.hf.core.parts import model_type
+from mmkernels.hf.core.state import call_with, scope
+from mmkernels.hf.speed.replay import Replayer, may_replay
+from mmkernels.hf.speed.tower_layers import embed_patches, fuse_layer, is_patch_embedding, plan_handover
 from mmkernels.ops.inject.op import inject_prefix
 
 

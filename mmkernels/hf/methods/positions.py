@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmkernels.hf.overrides import override, override_by_keyword
-from mmkernels.hf.scope import scope
+from mmkernels.hf.core.overrides import override, override_by_keyword
+from mmkernels.hf.core.state import scope
 
 _PLACES = "_mmkernels_repeats"  # [B, n]: where in the cache each repeating token is, or _NOWHERE
 _NOWHERE = 2**62

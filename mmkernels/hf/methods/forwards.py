@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from mmkernels.hf import positions, prompts
-from mmkernels.hf.loss import labelled_loss
-from mmkernels.hf.marks import Marks, cache_of, cached_length, mark_tokens, tokens_of
-from mmkernels.hf.overrides import override_by_keyword
-from mmkernels.hf.scope import call_with, scope
+from mmkernels.hf.core.overrides import override_by_keyword
+from mmkernels.hf.core.state import call_with, scope
+from mmkernels.hf.methods import positions, prompts
+from mmkernels.hf.methods.marks import Marks, cache_of, cached_length, mark_tokens, tokens_of
+from mmkernels.hf.speed.loss import labelled_loss
 from mmkernels.ops.routed.plan import route
 
 STATE = "_mmkernels"  # the model's attribute that holds its Family

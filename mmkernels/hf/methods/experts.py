@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mmkernels.hf.configs import model_type
+from mmkernels.hf.core.overrides import has_stock_forward, override_by_keyword
+from mmkernels.hf.core.parts import model_type
 from mmkernels.hf.options import Options
-from mmkernels.hf.overrides import has_stock_forward, override_by_keyword
 from mmkernels.nn.plain import linear_from
 from mmkernels.nn.routed import make_expert, route_layers, route_qkv
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mmkernels.hf.overrides import has_stock_forward, override
+from mmkernels.hf.core.overrides import has_stock_forward, override
 from mmkernels.ops.attention.op import supports_head_dim
 from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.runtime import backends, gemm

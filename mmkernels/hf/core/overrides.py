@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as hooks
 
-from mmkernels.hf.scope import pass_through
+from mmkernels.hf.core.state import pass_through
 
 _ADDED = "_mmkernels_added"  # marks an override; true if the instance had no such attribute before
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmkernels.hf.overrides import has_stock_forward, override
+from mmkernels.hf.core.overrides import has_stock_forward, override
 from mmkernels.nn.plain import call_linear, is_plain, is_unhooked
 from mmkernels.ops.activation.op import activate
 from mmkernels.ops.activation.recompute import activated_linear

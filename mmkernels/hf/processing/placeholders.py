@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmkernels.hf.answers import answer_mask, chat_markers
+from mmkernels.hf.processing.answers import answer_mask, chat_markers
 
 LINK = "_mmkernels"  # the processor's attribute that holds the model's Family
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mmkernels.hf.prompts import IGNORED
-from mmkernels.hf.scope import call_with
+from mmkernels.hf.core.state import call_with
+from mmkernels.hf.methods.prompts import IGNORED
 
 CHUNK_LOGITS = 2**26  # 256 MB in fp32
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from mmkernels.hf.overrides import has_foreign_hooks, is_override
+from mmkernels.hf.core.overrides import has_foreign_hooks, is_override
 from mmkernels.runtime import backends, gpu
 
 MAX_VIEWS = 16  # beyond this the GPU is the bottleneck, and a graph would only hold memory

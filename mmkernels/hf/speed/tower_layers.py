@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmkernels.hf.mlp_and_norm import plain_mlp
-from mmkernels.hf.overrides import has_foreign_hooks, has_stock_forward, is_override, override
-from mmkernels.hf.scope import scope
+from mmkernels.hf.core.overrides import has_foreign_hooks, has_stock_forward, is_override, override
+from mmkernels.hf.core.state import scope
+from mmkernels.hf.speed.mlp_and_norm import plain_mlp
 from mmkernels.nn.plain import is_plain, project_qkv
 from mmkernels.ops.add_norm.op import add_layer_norm
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim

@@ -1,0 +1,1 @@
+"""What the other folders of `hf` build on: overriding a module, finding a model's parts, and state."""

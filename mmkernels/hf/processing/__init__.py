@@ -1,0 +1,1 @@
+"""Placeholder counts, and which tokens are prompt."""

@@ -1,0 +1,1 @@
+"""The same maths, faster, for any model."""
