@@ -34,6 +34,6 @@ def run(arguments: argparse.Namespace) -> None:
     with torch.cuda.device(device):
         for number, race in enumerate(chosen, 1):
             (milliseconds, winner), *_ = run_race(race, device, partial(do_bench, return_mode="median"))
-            tuning.store(path, race.key, winner, torch.cuda.get_device_name(device))
+            tuning.store(path, {race.key: winner}, torch.cuda.get_device_name(device))
             print(f"[{number}/{len(chosen)}] {race.key}: {milliseconds * 1000:.1f} us with {winner}", flush=True)
     print(f"Stored in {path}")

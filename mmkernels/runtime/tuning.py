@@ -1,58 +1,132 @@
-"""Tile configurations by kernel and class of shape. Nothing is tuned while a model runs.
+"""The tables: tile configurations, and which route is faster, by kernel and class of shape. Nothing is timed here.
 
-A key is ``kernel/arithmetic/class/...``; a shorter key stands for all that begin with it. The user's table, which
-`mmkernels tune` writes, comes before the shipped one for the architecture, and that before the generic one.
+A key is ``kernel/arithmetic/class/...``; a shorter key stands for all that begin with it. The first table that has an
+answer gives it: this card's own, the user's for the architecture, the shipped one for it, and the generic one.
 """
 
 import json
 import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("tables")
-Config = dict[str, Any]
+Config = dict[str, Any]  # a kernel's keyword arguments, or {"library": bool} for a route
 
-trial: dict[str, Config] = {}  # what `mmkernels tune` is timing just now
+trial: dict[str, Config] = {}  # what the tuner is timing just now; see `trying`
+generation = 0  # grows whenever an answer may have changed, so whoever remembers one keys it on this
 
 
-def paths(architecture: int) -> list[Path]:
+class Table(NamedTuple):
+    entries: dict[str, Config]
+    measured_on: str | None
+
+
+@cache
+def card_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+
+
+def paths(architecture: int, card: str = "") -> list[Path]:
+    """Where tables are looked for, in order. With `card`, the first is the file that the tuner writes."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     own = Path(os.environ.get("MMKERNELS_TABLES") or caches / "mmkernels")
-    return [own / f"sm_{architecture}.json", SHIPPED / f"sm_{architecture}.json", SHIPPED / "generic.json"]
+    general = [own / f"sm_{architecture}.json", SHIPPED / f"sm_{architecture}.json", SHIPPED / "generic.json"]
+    return [own / _file_name(card), *general] if card else general
 
 
-def read(path: Path) -> dict[str, Config]:
+def _file_name(card: str) -> str:
+    """Other versions of torch and Triton bring other vendor kernels and other machine code, so they get their own."""
+    import triton
+
+    return re.sub(r"[^\w.+-]+", "-", f"{card}_torch-{torch.__version__}_triton-{triton.__version__}.json")
+
+
+def read(path: Path) -> Table:
     if not path.exists():
-        return {}
+        return Table({}, None)
     try:
         table = json.loads(path.read_bytes())
         if table["format"] != FORMAT:
             raise ValueError(f"it has format {table['format']}, and this release reads format {FORMAT}")
-        return dict(table["entries"])
+        return Table({key: dict(config) for key, config in dict(table["entries"]).items()}, table.get("measured_on"))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"the tuned table {path} can't be used ({error}); delete it and run mmkernels tune") from error
 
 
-def store(path: Path, key: str, config: Config, device_name: str) -> None:
-    entries = dict(sorted((read(path) | {key: config}).items()))
+def store(path: Path, entries: Mapping[str, Config], card: str) -> None:
+    """Add `entries`, measured on `card`, to the table at `path`. A reader sees the old table or the new, whole."""
+    table = {"format": FORMAT, "measured_on": card, "entries": dict(sorted({**read(path).entries, **entries}.items()))}
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}")
-    partial.write_text(json.dumps({"format": FORMAT, "measured_on": device_name, "entries": entries}, indent=1))
-    partial.replace(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps(table, indent=1))
+        draft.replace(path)
+    reload()
+
+
+def reload() -> None:
+    """Read the tables again at their next use."""
+    _tables.cache_clear()
     stored.cache_clear()
+    _changed()
+
+
+def _changed() -> None:
+    global generation
+    generation += 1
+
+
+@contextmanager
+def trying(entries: Mapping[str, Config]) -> Iterator[None]:
+    """Put `entries` before every table, in all threads."""
+    previous = dict(trial)
+    trial.update(entries)
+    _changed()
+    try:
+        yield
+    finally:
+        trial.clear()
+        trial.update(previous)
+        _changed()
 
 
 @cache
-def stored(architecture: int, key: str) -> Config:
+def _tables(architecture: int, card: str) -> list[Table]:
+    return [read(path) for path in paths(architecture, card)]
+
+
+def find(tables: Iterable[Mapping[str, Config]], key: str) -> Config | None:
+    """The entry for the longest start of `key`, in the first table that has one."""
     parts = key.split("/")
-    for entries in map(read, paths(architecture)):
+    for entries in tables:
         for length in range(len(parts), 0, -1):
             if config := entries.get("/".join(parts[:length])):
                 return config
-    raise KeyError(f"no configuration for {key}")
+    return None
 
 
-def lookup(architecture: int, key: str) -> Config:
-    return trial.get(key) or stored(architecture, key)
+@cache
+def stored(architecture: int, key: str, card: str = "") -> Config:
+    config = find([table.entries for table in _tables(architecture, card)], key)
+    if config is None:
+        raise KeyError(f"no configuration for {key}")
+    return config
+
+
+def lookup(architecture: int, key: str, card: str = "") -> Config:
+    return (trial and find([trial], key)) or stored(architecture, key, card)
+
+
+def measured_routes(architecture: int, card: str) -> list[dict[str, Config]]:
+    """The route entries of each table that has any. A table that names no card holds no measurement."""
+    tables = [trial, *(table.entries for table in _tables(architecture, card) if table.measured_on)]
+    routes = [{key: config for key, config in entries.items() if "library" in config} for entries in tables]
+    return [entries for entries in routes if entries]

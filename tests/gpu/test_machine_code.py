@@ -105,7 +105,7 @@ TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA", 100: "UTCHMMA|HMMA"}
 @pytest.fixture
 def launches(monkeypatch, tmp_path):
     monkeypatch.setenv("MMKERNELS_TABLES", str(tmp_path))
-    tuning.stored.cache_clear()
+    tuning.reload()
 
     def run(architecture, *cases):
         with compiler.install(monkeypatch, architecture) as recorder:
@@ -115,7 +115,7 @@ def launches(monkeypatch, tmp_path):
         return recorder.launches
 
     yield run
-    tuning.stored.cache_clear()
+    tuning.reload()
 
 
 def check_matrix_kernels(found, architecture):
@@ -238,7 +238,7 @@ def test_tuning_races_the_real_kernel_and_its_winner_is_used(launches, monkeypat
         race = race._replace(candidates=[race.candidates[0], too_large])
         results = races.run_race(race, device, lambda run: (run(), recorder.launches[-1].kernel.metadata.num_stages)[1])
     assert [stages for stages, _ in results] == [2, 3]
-    tuning.store(tuning.paths(90)[0], race.key, results[0][1], "a stand-in")
+    tuning.store(tuning.paths(90)[0], {race.key: results[0][1]}, "a stand-in")
     assert launches(90, attention(577, 64))[0].kernel.metadata.num_stages == 2
 
 
