@@ -89,6 +89,43 @@ def test_prefix_attention_replaces_timm_attention(qk_norm):
     assert_same(model(pixels), stock(pixels))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("vit_small_patch16_dinov3", {}),
+        ("vit_small_patch16_dinov3_qkvb", {}),
+        ("eva02_tiny_patch14_224", {}),
+        ("eva02_base_patch14_224", {}),  # separate projections, and a norm after attention
+        ("eva02_tiny_patch14_224", {"patch_drop_rate": 0.3}),  # angles for each sample
+        ("vit_pe_core_tiny_patch16_384", {"attn_pool_num_heads": 2}),
+        ("vit_small_patch16_rope_mixed_224", {}),  # learned angles for each head
+    ],
+)
+def test_prefix_attention_replaces_timm_attention_with_rope(name, changes):
+    model = timm.create_model(name, img_size=32, patch_size=8, embed_dim=32, depth=2, num_heads=2, **changes)
+    stock, pixels = copy.deepcopy(randomize(model)), torch.randn(2, 3, 32, 32)
+    for block in model.blocks:
+        block.attn = PrefixAttention.from_timm(block.attn)
+    assert model.state_dict().keys() == stock.state_dict().keys()
+    outputs = []
+    with mmkernels.trace() as ran:
+        for each in (model, stock):
+            torch.manual_seed(0)
+            outputs.append(each.forward_features(pixels))
+            outputs[-1].cos().sum().backward()
+    assert {"prefix_attention", "prefix_attention_backward"} <= {op for op, _ in ran}
+    assert_same(*outputs)
+    assert_same(
+        *[torch.cat([p.grad.flatten() for _, p in sorted(m.blocks.named_parameters())]) for m in (model, stock)]
+    )
+
+
+def test_prefix_attention_from_timm_with_a_gate_and_grouped_heads():
+    source = randomize(timm.layers.AttentionRope(32, 4, qkv_fused=False, num_kv_heads=2, gated=True))
+    x, rope = torch.randn(2, 9, 32), torch.randn(8, 16)
+    assert_same(PrefixAttention.from_timm(source)(x, rope=rope), source(x, rope=rope))
+
+
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_prefix_attention_from_multihead_attention(batch_first):
     source = randomize(nn.MultiheadAttention(32, 2, batch_first=batch_first))
