@@ -11,6 +11,7 @@ from mmkernels.runtime import native
 from tests.support.accuracy import BackEnd
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ.setdefault("MMKERNELS_VERIFY", "0")  # or the reference would stand in for a wrong kernel
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # A folder of kernel libraries built another way (sanitized, emulated, with a planted bug), and which of them to test.
 OTHER_BUILD = os.environ.get("MMKERNELS_TEST_BUILD")

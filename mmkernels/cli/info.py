@@ -23,21 +23,21 @@ def _version(package: str) -> str:
 def run(arguments: argparse.Namespace) -> None:
     packages = ("torch", "triton", "cuda-bindings", "transformers")
     print(f"mmkernels {__version__}; " + ", ".join(f"{package} {_version(package)}" for package in packages))
-    if native.instruction_set is None:
-        print(f"CPU: reference, because the C++ extension did not load: {native.load_error}")
+    if obstacle := backends.obstacle(torch.device("cpu")):
+        print(f"CPU: reference, because {obstacle}")
     else:
         runnable = ", ".join(native.instruction_sets())
         print(f"CPU: {native.instruction_set} kernels on {torch.get_num_threads()} threads (this CPU runs {runnable})")
     for dtype in backends.KERNEL_DTYPES:
         print(f"CPU linear layers in {dtype}: {gemm.describe(dtype)}")
     if not torch.cuda.is_available():
-        print(f"GPU: none, because {backends.GPU_OBSTACLE or 'torch finds no CUDA device'}")
+        print(f"GPU: none, because {backends.obstacle(torch.device('cuda')) or 'torch finds no CUDA device'}")
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
         architecture = gpu.architecture(device)
-        if backends.has_kernels(device):
-            table = next(path for path in tuning.paths(architecture) if path.exists())
-            state = f"Triton and CUDA kernels, tiles from {table}"
+        if obstacle := backends.obstacle(device):
+            state = f"reference, because {obstacle}"
         else:
-            state = f"reference, because {backends.GPU_OBSTACLE or 'the kernels need sm_80 or later'}"
+            table = next(path for path in tuning.paths(architecture, tuning.card_name(device)) if path.exists())
+            state = f"Triton and CUDA kernels, tiles from {table}"
         print(f"GPU {index}, {torch.cuda.get_device_name(device)} (sm_{architecture}): {state}")

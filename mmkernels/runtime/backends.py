@@ -1,5 +1,7 @@
 """Chooses between the fused kernels and plain PyTorch, and records what ran."""
 
+import os
+import shutil
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -9,21 +11,10 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import native
+from mmkernels.runtime import direct, native
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _gpu_obstacle() -> str | None:
-    if torch.version.cuda is None:
-        return "this build of torch has no CUDA"
-    for module, package in (("triton", "triton"), ("cuda", "cuda-python")):
-        if find_spec(module) is None:
-            return f"{package} is not installed"
-    return None
-
-
-GPU_OBSTACLE = _gpu_obstacle()
+_gpu_obstacles: dict[int | None, str] = {}  # by device index; empty for none
 
 
 class _Choice(threading.local):
@@ -49,13 +40,64 @@ def backend(name: str) -> Iterator[None]:
         choice.reference = previous
 
 
+def obstacle(device: torch.device) -> str | None:
+    """Why no kernel can run on this device, or None if they can."""
+    kind = device.type
+    if kind == "cuda":
+        return _gpu_obstacle(device.index) or None
+    if kind != "cpu":
+        return f"there are no kernels for {kind} devices"
+    return None if native.instruction_set is not None else f"the C++ extension did not load ({native.load_error})"
+
+
+def _gpu_obstacle(index: int | None) -> str:
+    found = _gpu_obstacles.get(index)
+    if found is None:
+        found = _missing_package()
+        if not found and torch.cuda.is_available():  # fake CUDA tensors exist without a device to ask
+            if index is None:
+                return _gpu_obstacle(torch.cuda.current_device())
+            found = _old_card(index) or _missing_launcher()
+        _gpu_obstacles[index] = found
+    return found
+
+
+# What torch.compiler.assume_constant_result does, without loading the compiler.
+vars(_gpu_obstacle)["_dynamo_marked_constant"] = True
+
+
+def _missing_package() -> str:
+    if torch.version.hip is not None:
+        return "the kernels are for NVIDIA's cards, and this build of torch is for ROCm"
+    if torch.version.cuda is None:
+        return "this build of torch has no CUDA"
+    for module, package in (("triton", "triton"), ("cuda", "cuda-python")):
+        if find_spec(module) is None:
+            return f"{package} is not installed"
+    return ""
+
+
+def _old_card(index: int) -> str:
+    major, minor = torch.cuda.get_device_capability(index)
+    return "" if major >= 8 else f"the kernels need sm_80 or later, and this card is sm_{major}{minor}"
+
+
+def _missing_launcher() -> str:
+    """Triton launches through a C module that it builds on the user's machine."""
+    try:
+        import triton
+
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if not triton.knobs.build.impl and not any(map(shutil.which, compilers)):
+            return f"Triton needs a C compiler, and {' or '.join(compilers)} was not found"
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # such as a missing Python.h or libcuda.so
+        return f"Triton could not build its launcher ({type(error).__name__}: {error})"
+    return ""
+
+
 def has_kernels(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return native.instruction_set is not None
-    if device.type != "cuda" or GPU_OBSTACLE is not None:
-        return False
-    # Fake CUDA tensors exist without a device to ask.
-    return not torch.cuda.is_initialized() or torch.cuda.get_device_properties(device).major >= 8
+    return obstacle(device) is None
 
 
 def use_kernels(tensor: Tensor) -> bool:
@@ -64,8 +106,7 @@ def use_kernels(tensor: Tensor) -> bool:
         and tensor.dtype != torch.float64
         and has_kernels(tensor.device)
         # A custom op would drop forward-mode tangents silently, and torch.func cannot transform it.
-        and torch.autograd.forward_ad._current_level < 0
-        and not torch._C._are_functorch_transforms_active()
+        and not direct.is_transformed()
     )
 
 

@@ -1,13 +1,18 @@
 """Device queries and Triton launches. Tests without a GPU replace the queries."""
 
-from contextvars import copy_context
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import backends, tuning
+from mmkernels.runtime import direct, launches, tuning
+
+if TYPE_CHECKING:
+    from mmkernels.runtime.triton_launch import Kernel
+
+_kernels: dict[Callable[..., None], "Kernel"] = {}
 
 
 @cache
@@ -23,7 +28,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)  # the public call builds a Stream object each time
+    return direct.current_stream(device.index)
 
 
 def arithmetic(dtype: torch.dtype) -> str:
@@ -40,25 +45,6 @@ def tiles(kernel: str, tensor: Tensor, *shape_class: str) -> dict[str, Any]:
     return {**config, "PRECISION": "ieee" if kind == "ieee" else "tf32"}
 
 
-def prefers_library(name: str, tensor: Tensor, shape_class: str) -> bool:
-    """Whether the tables send this call to cuDNN or cuBLAS."""
-    return (
-        not tensor.is_cpu
-        and backends.use_kernels(tensor)
-        and _library_entry(name, tensor.device, tensor.dtype, shape_class)
-    )
-
-
-def _library_entry(name: str, device: torch.device, dtype: torch.dtype, shape_class: str) -> bool:
-    if device.type == "cuda" and not torch.cuda.is_initialized():  # a fake tensor's
-        return False
-    return tuning.lookup(architecture(device), f"{name}/{arithmetic(dtype)}/{shape_class}")["library"]
-
-
-# What torch.compiler.assume_constant_result does, without loading the compiler.
-vars(_library_entry)["_dynamo_marked_constant"] = True
-
-
 def rows_class(tokens: Tensor) -> str:
     """Small tiles keep every multiprocessor busy when `tokens`, [B, T, C], has few rows."""
     return "many" if tokens.shape[0] * tokens.shape[1] > 512 else "few"
@@ -66,17 +52,35 @@ def rows_class(tokens: Tensor) -> str:
 
 def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:
     """Launch on the device of `anchor`. Grids have one dimension, since the other two end at 65,535."""
-    with torch.cuda.device(anchor.get_device()):
-        kernel[(programs,)](*args, **options)
+    device = anchor.device
+    if not anchor.is_cuda:  # the interpreter, or a compile without a GPU
+        _kernel(kernel).launch(programs, device, 0, args, options)
+    elif device.index == direct.current_device():
+        _kernel(kernel).launch(programs, device, current_stream(device), args, options)
+    else:
+        with torch.cuda.device(device):
+            _kernel(kernel).launch(programs, device, current_stream(device), args, options)
 
 
 def launch_with_descriptors(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:
     """For a kernel that makes TMA descriptors, which need memory. The caller's Triton allocator is kept."""
-    from triton import set_allocator
+    from mmkernels.runtime.triton_launch import with_scratch
 
-    context = copy_context()
-    context.run(set_allocator, lambda size, alignment, stream: anchor.new_empty(size, dtype=torch.uint8))
-    context.run(launch, kernel, programs, anchor, *args, **options)
+    with_scratch(partial(launch, kernel, programs, anchor, *args, **options), anchor.device)
+
+
+def depends_on_more() -> None:
+    """Called by a launcher whose launches follow from more than its arguments' layouts, so it is never replayed."""
+    launches.thread.watch.depends_on_more()
+
+
+def _kernel(kernel: Any) -> "Kernel":
+    known = _kernels.get(kernel.fn)  # hashing the kernel itself takes a lock
+    if known is None:
+        from mmkernels.runtime.triton_launch import Kernel
+
+        known = _kernels.setdefault(kernel.fn, Kernel(kernel))
+    return known
 
 
 def dense_rows(tensor: Tensor) -> Tensor:

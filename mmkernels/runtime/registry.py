@@ -4,7 +4,8 @@ An op is a ``check`` and an ``allocate``, which both take its arguments. Togethe
 run before each real kernel, so fake and real outputs cannot differ and no pointer is used unchecked. The function of
 the op's name in the ``cpu`` or ``gpu`` module of its package then gets the arguments, followed by the outputs to fill.
 
-The two run once for each signature, and plain eager calls skip the dispatcher; see `direct`.
+The check runs once for each signature, and plain eager calls skip the dispatcher; see `direct`. A GPU call that keeps
+coming skips its launcher too; see `shortcuts`.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 
 from mmkernels.runtime import backends, direct, native
+from mmkernels.runtime.gpu_calls import GpuCalls, Repeats
+from mmkernels.runtime.launches import first_tensor, listed
 
 Cast = Callable[[torch.dtype, Sequence[Any]], Sequence[Any]]
 
@@ -32,7 +35,7 @@ _MAX_PLANS = 256
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """What autocast lowers to on this tensor's device, or None if it is off."""
-    device_type = tensor.device.type
+    device_type = "cuda" if tensor.is_cuda else tensor.device.type
     enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if enabled else None
 
@@ -43,12 +46,21 @@ def can_autocast(value: Any) -> bool:
 
 def cast_down(dtype: torch.dtype, args: Sequence[Any]) -> list[Any]:
     """The autocast rule of matrix products."""
-    return [arg.to(dtype) if can_autocast(arg) else arg for arg in args]
+    kinds = backends.KERNEL_DTYPES
+    return [
+        arg.to(dtype) if isinstance(arg, Tensor) and arg.dtype is not dtype and arg.dtype in kinds else arg
+        for arg in args
+    ]
 
 
 def cast_to_widest(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:
     """The autocast rule of sums."""
     return cast_down(torch.float32, args) if len({arg.dtype for arg in args if can_autocast(arg)}) > 1 else args
+
+
+def mixes_dtypes(tensor: Tensor) -> bool:
+    """Whether this tensor's kernels convert as they load, which saves autocast its launches. The GPU's do."""
+    return not tensor.is_cpu or MODULES["cpu"] == "gpu"
 
 
 @cache
@@ -77,23 +89,15 @@ class _Plan(NamedTuple):
     """What the checks and the allocation gave for one signature."""
 
     kernel: Callable[..., None]
-    allocators: list[Callable[[], Tensor]]
+    allocators: list[Callable[[], Tensor]]  # on the CPU
     tensors: list[int]  # which arguments can need a gradient
     container: type | None  # of several outputs
-    on_gpu: bool
+    repeats: Repeats | None  # on a GPU
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     new = partial(like.new_empty(0).new_empty_strided, tuple(like.shape), like.stride())
     return (lambda: native.with_huge_pages(new())) if native.wants_huge_pages(like) else new
-
-
-def _listed(outputs: Any) -> Sequence[Tensor]:
-    return (outputs,) if isinstance(outputs, Tensor) else outputs
-
-
-def _first_tensor(args: Sequence[Any]) -> Any:
-    return args[0][0] if isinstance(args[0], list) else args[0]
 
 
 class Op:
@@ -111,6 +115,8 @@ class Op:
         self.name = schema.partition("(")[0]
         self.package, self.check, self.allocate, self.reference, self.cast = package, check, allocate, reference, cast
         self._plans: dict[Any, _Plan] = {}
+        self._gpu = GpuCalls(package, self.name, allocate)
+        self._apply: Callable[..., Any] | None = None
         OPS[self.name] = self
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.mmkernels, self.name).default
@@ -126,108 +132,159 @@ class Op:
         torch.library.register_autograd(self.overload, backward, setup_context=save, lib=_library)
 
         def forward(ctx: Any, *args: Any) -> Any:
-            outputs = self(*args)
+            outputs = self._gpu.shortcuts.run(args, None) if self._gpu.shortcuts.by_shape else None
+            if outputs is None:
+                outputs = self._call(args)
             if save is not None:
                 save(ctx, args, outputs)
             return outputs
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._function: Any = type(f"mmkernels_{self.name}", (torch.autograd.Function,), methods)
+        if self.reference is not None:
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            self._apply = direct.plain_apply(type(f"mmkernels_{self.name}", (torch.autograd.Function,), methods))
 
     def __call__(self, *args: Any) -> Any:
+        if is_compiling():
+            return self._dispatch(args)
+        if direct.is_any_autocast_enabled():
+            args = self._cast(args)
+        shortcuts = self._gpu.shortcuts
         # Profiles list an op only if it goes through the dispatcher.
-        if not is_compiling() and not profiler._is_profiler_enabled and (plan := self._direct_plan(args)):
-            if torch.is_grad_enabled():
-                if self.reference is None:
-                    return self.overload(*args)
-                for index in plan.tensors:
-                    if args[index].requires_grad:
-                        return self._function.apply(*args)
-            return self._execute(plan, args)
-        if self.reference is None or backends.use_kernels(args[0]):
-            return self.overload(*args)
-        if self.cast and (dtype := autocast_dtype(args[0])):
-            args = tuple(self.cast(dtype, args))
-        self.check(*args)
-        if not is_compiling():
-            backends.record(self.name, "reference")
-        return self.reference(*args)
+        if shortcuts.by_shape and not (backends.choice.reference or profiler._is_profiler_enabled):
+            if not torch.is_grad_enabled():
+                outputs = shortcuts.run(args, None)
+            else:
+                outputs = None if self.reference is None else shortcuts.run(args, self._apply)
+            if outputs is not None:
+                return outputs
+        return self._call(args)
 
     def main_output(self, *args: Any) -> Tensor:
         """For an op whose second output serves only backward. In inference, a CPU kernel gets None for it."""
-        if torch.is_grad_enabled() or is_compiling() or profiler._is_profiler_enabled:
+        if torch.is_grad_enabled() or is_compiling() or not args[0].is_cpu or direct.is_any_autocast_enabled():
             return self(*args)[0]
-        if not (plan := self._direct_plan(args)) or plan.on_gpu:
+        if profiler._is_profiler_enabled or not (plan := self._direct_plan(args)) or plan.repeats:
             return self(*args)[0]
         plan.kernel(*args, output := plan.allocators[0](), None)
         if backends.traces:
-            self._record(plan)
+            self._record_cpu()
         return output
 
     def overwrite(self, *args: Any) -> Tensor:
         """For an elementwise op whose first argument is no longer needed: where it can, the result takes its memory."""
-        can = not (torch.is_grad_enabled() or is_compiling()) and args[0].is_contiguous()
-        if not (can and (plan := self._direct_plan(args))):
+        if torch.is_grad_enabled() or is_compiling():
             return self(*args)
-        with profiler.record_function(f"mmkernels::{self.name}") if profiler._is_profiler_enabled else nullcontext():
+        if direct.is_any_autocast_enabled():
+            args = self._cast(args)
+        shortcuts, profiles = self._gpu.shortcuts_in_place, profiler._is_profiler_enabled
+        if shortcuts.by_shape and not (backends.choice.reference or profiles) and shortcuts.run(args, None) is not None:
+            return args[0]
+        if not (args[0].is_contiguous() and (plan := self._direct_plan(args))):
+            return self(*args)
+        with profiler.record_function(f"mmkernels::{self.name}") if profiles else nullcontext():
+            if plan.repeats:
+                return self._gpu.run(plan.kernel, plan.repeats, args, in_place=True)
             plan.kernel(*args, args[0])
-        self._record(plan)
+        self._record_cpu()
         return args[0]
 
     def run(self, device_type: str, *args: Any) -> Any:
         """The implementation for one device type, as the dispatcher calls it."""
+        if self._gpu.shortcuts.by_shape and (outputs := self._gpu.shortcuts.run(args, None)) is not None:
+            return outputs
         signature = direct.signature(args)
         if plan := self._plans.get(signature):
             return self._execute(plan, args)
-        outputs, first = self._outputs(*args), _first_tensor(args)
+        self.check(*args)
+        first = first_tensor(args)
         if first.dtype == torch.float64 or not backends.has_kernels(first.device):
             raise TypeError(
                 f"torch.ops.mmkernels.{self.name} has no kernel for {first.dtype} on {first.device}; "
                 "the functions in mmkernels use the reference there"
             )
         if first.numel() == 0:  # whatever is not empty itself is an empty sum
-            for buffer in _listed(outputs):
+            outputs = self.allocate(*args)
+            for buffer in listed(outputs):
                 buffer.zero_()
             return outputs
-        plan = self._new_plan(signature, device_type, args, outputs)
-        del outputs  # the plan allocates them anew
+        return self._execute(self._new_plan(signature, device_type, args), args)
+
+    def forget(self) -> None:
+        """Drop all that was remembered about earlier calls."""
+        self._plans, self._gpu = {}, GpuCalls(self.package, self.name, self.allocate)
+
+    def _cast(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        dtype = autocast_dtype(args[0]) if self.cast and isinstance(args[0], Tensor) else None
+        return tuple(self.cast(dtype, args)) if self.cast and dtype else args
+
+    def _call(self, args: tuple[Any, ...]) -> Any:
+        """An eager call that no shortcut took."""
+        if self._gpu.refused and self.reference is not None and args[0].device in self._gpu.refused:
+            return self._by_reference(args)
+        if profiler._is_profiler_enabled or not (plan := self._direct_plan(args)):
+            return self._dispatch(args)
+        if torch.is_grad_enabled():
+            if self.reference is None:
+                return self.overload(*args)
+            for index in plan.tensors:
+                if args[index].requires_grad:
+                    return self._apply(*args) if self._apply else self.overload(*args)
         return self._execute(plan, args)
+
+    def _dispatch(self, args: tuple[Any, ...]) -> Any:
+        if self.reference is None or backends.use_kernels(args[0]):
+            return self.overload(*args)
+        return self._by_reference(self._cast(args))
+
+    def _by_reference(self, args: Sequence[Any]) -> Any:
+        assert self.reference is not None
+        self.check(*args)
+        if not is_compiling():
+            backends.record(self.name, "reference")
+        return self.reference(*args)
 
     def _direct_plan(self, args: Sequence[Any]) -> _Plan | None:
         if backends.choice.reference or not direct.is_unobserved() or (signature := direct.signature(args)) is None:
             return None
         plan = self._plans.get(signature)
-        if plan is None and backends.use_kernels(first := _first_tensor(args)) and first.numel():
-            return self._new_plan(signature, first.device.type, args, self._outputs(*args))
+        if plan is None and backends.use_kernels(first := first_tensor(args)) and first.numel():
+            self.check(*args)
+            return self._new_plan(signature, first.device.type, args)
         return plan
 
-    def _new_plan(self, signature: Any, device_type: str, args: Sequence[Any], outputs: Any) -> _Plan:
+    def _new_plan(self, signature: Any, device_type: str, args: Sequence[Any]) -> _Plan:
         module = MODULES[device_type]
+        outputs = self.allocate(*args) if module == "cpu" else ()
         plan = _Plan(
             _kernel(self.package, module, self.name),
-            [_allocator(buffer) for buffer in _listed(outputs)],
+            [_allocator(buffer) for buffer in listed(outputs)],
             [index for index, arg in enumerate(args) if isinstance(arg, Tensor)],
             None if isinstance(outputs, Tensor) else type(outputs),
-            module == "gpu",
+            Repeats() if module == "gpu" else None,
         )
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        if signature is not None and _first_tensor(args).device.type == device_type:
+        if signature is not None and first_tensor(args).device.type == device_type:
             self._plans[signature] = plan
         return plan
 
     def _execute(self, plan: _Plan, args: Sequence[Any]) -> Any:
+        if plan.repeats:
+            return self._gpu.run(plan.kernel, plan.repeats, args)
+        if direct.is_any_autocast_enabled():  # or a kernel's own fp32 products would be lowered again
+            with direct.without_autocast():
+                return self._execute(plan, args)
         outputs: Any
         if plan.container is None:
             plan.kernel(*args, outputs := plan.allocators[0]())
         else:
             plan.kernel(*args, *(outputs := plan.container(map(call, plan.allocators))))
         if backends.traces:
-            self._record(plan)
+            self._record_cpu()
         return outputs
 
-    def _record(self, plan: _Plan) -> None:
-        backends.record(self.name, "gpu" if plan.on_gpu else f"cpu/{native.instruction_set}")
+    def _record_cpu(self) -> None:
+        backends.record(self.name, f"cpu/{native.instruction_set}")
 
     def _outputs(self, *args: Any) -> Any:
         self.check(*args)

@@ -121,4 +121,6 @@ def install(monkeypatch):
     monkeypatch.setattr(gpu, "multiprocessors", lambda device: 3)
     monkeypatch.setitem(registry.MODULES, "cpu", "gpu")
     for op in registry.OPS.values():
-        monkeypatch.setattr(op, "_plans", {})
+        for name in ("_plans", "_gpu"):
+            monkeypatch.setattr(op, name, getattr(op, name))  # put back after the test
+        op.forget()

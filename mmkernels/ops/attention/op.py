@@ -1,21 +1,17 @@
 import math
-from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmkernels.ops.attention import reference
 from mmkernels.ops.attention.packing import check_bounds
 from mmkernels.ops.attention.scores import prefix_scores
-from mmkernels.runtime import backends, gpu
 from mmkernels.runtime.checks import as_int, check_limit, check_tensor
 from mmkernels.runtime.registry import Op, cast_down
 
 MAX_PREFIX = 16
 MAX_HEAD_DIM = 128
-_LIBRARY_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 def prefix_attention(
@@ -43,37 +39,17 @@ def prefix_attention(
     if prefix > 1 and 0 < q.shape[2] < prefix:
         raise ValueError(f"prefix is {prefix}, but the sequence has only {q.shape[2]} tokens")
     if cu_seqlens is not None:
-        check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), dtypes=(torch.int32, torch.int64))
-        cu_seqlens = cu_seqlens.clamp(-1, 2**31 - 1).int() if cu_seqlens.dtype == torch.int64 else cu_seqlens
+        if not isinstance(cu_seqlens, Tensor) or cu_seqlens.dtype is not torch.int32:
+            check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), dtypes=(torch.int32, torch.int64))
+            cu_seqlens = cu_seqlens.clamp(-1, 2**31 - 1).int()
         cu_seqlens = cu_seqlens.to(q.device)
     scale = None if scale is None else float(scale)
     if scale is not None and scale <= 0:  # the kernels find a row's largest logit before they scale it
         q, scale = (q * 0, 1.0) if scale == 0 else (-q, -scale)
-    if key_mask is None and cu_seqlens is None and not q.is_cpu and _goes_to_cudnn(q, k, v):
-        _check(q, k, v, None, None, scale)
-        if not torch.compiler.is_compiling():
-            backends.record("prefix_attention", "cudnn")
-        with sdpa_kernel(_LIBRARY_ORDER, set_priority=True):
-            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
-    else:
-        out = _attention.main_output(q, k, v, key_mask, cu_seqlens, scale)
+    out = _attention.main_output(q, k, v, key_mask, cu_seqlens, scale)
     if not return_prefix_scores:
         return out
     return out, prefix_scores(q, k, key_mask, cu_seqlens, scale_of(q, scale), prefix).to(out.dtype)
-
-
-def _goes_to_cudnn(*qkv: Tensor) -> bool:
-    """Only without gradients: cuDNN's backward gives NaN where a row's logits are far below zero (pytorch 196678)."""
-    q = qkv[0]
-    if torch.are_deterministic_algorithms_enabled():
-        return False
-    if not all([isinstance(x, Tensor) and not (x.requires_grad and torch.is_grad_enabled()) for x in qkv]):  # noqa: C419
-        return False
-    if not supports_head_dim(q.shape[3]) or not gpu.prefers_library("attention_inference", q, str(index(q.shape[3]))):
-        return False
-    # Inductor aligns the library's inputs itself.
-    aligned = torch.compiler.is_compiling() or all(x.data_ptr() % 16 == 0 for x in qkv)
-    return aligned and 0 < q.shape[0] * q.shape[1] < 2**16 and all([x.stride(-1) == 1 for x in qkv])  # noqa: C419
 
 
 def supports_head_dim(head_dim: int) -> bool:
@@ -158,8 +134,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     q, k, v, key_mask, cu_seqlens, ctx.scale = inputs
     ctx.save_for_backward(q, k, v, *output, key_mask, cu_seqlens)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or a launch fills the second output's gradient with zeros
 
 
-_attention.differentiate(
-    lambda ctx, grad, _: (*_attention_backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None), _save
-)
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    grads = (None,) * 3 if grad is None else _attention_backward(grad, *ctx.saved_tensors, ctx.scale)
+    return *grads, None, None, None
+
+
+_attention.differentiate(_backward, _save)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmkernels.ops.dense import reference
-from mmkernels.runtime import backends, gemm, gpu
+from mmkernels.runtime import backends, gemm
 from mmkernels.runtime.checks import check_rows, check_tensor
 from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
 
@@ -63,13 +63,10 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
-    """Three linear layers on one ``[B, T, K]`` input."""
-    if x.is_cpu:
-        apart = backends.is_left_to_inductor(x) or not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
-    else:
-        # Under torch.compile, a test of the row count would cost a recompile.
-        apart = not torch.compiler.is_compiling() and gpu.prefers_library("dense_qkv", x, gpu.rows_class(x))
-    if apart:
+    """Three linear layers on one ``[B, T, K]`` input. On a GPU this is always our kernel; see `routes`."""
+    if x.is_cpu and (
+        backends.is_left_to_inductor(x) or not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
+    ):
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return fused_qkv(x, weights[0], biases[0], weights[1], biases[1], weights[2], biases[2])
 

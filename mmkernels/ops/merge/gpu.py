@@ -1,4 +1,4 @@
-"""Launches csrc/cuda/merge.cu. At real sizes the launch costs more than the kernel, so it is kept thin."""
+"""Launches csrc/cuda/merge.cu."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ from mmkernels.ops.merge.geometry import Layout, layout
 from mmkernels.runtime import gpu, nvrtc
 
 _ELEMENTS = {torch.float32: "float", torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
-_JOB, _RUN = struct.Struct("=2Q7q4i"), struct.Struct("=2q2i")  # Job and GridRun
+_JOB, _RUN = struct.Struct("=7q4i"), struct.Struct("=2q2i")  # Job after its two pointers, and GridRun
 _MAX_RUNS = 160  # changes of grid size that fit the 4 KB of a launch's parameters
 _THREADS = 256
 
@@ -28,13 +28,14 @@ def _launch(kernel: str, cells: Tensor, merged: Tensor, geometry: Layout) -> Non
         runs, later = geometry.runs[start : start + capacity], geometry.runs[start + capacity : start + capacity + 1]
         count = (later[0][1] if later else tokens) - runs[0][1]
         job = _JOB.pack(
-            *addresses,
             *[stride // pack for stride in strides],
             *(batch, runs[0][1], count, channels // pack, geometry.window_height, geometry.window_width, len(runs)),
         )
         job += b"".join([_RUN.pack(*run) for run in runs]).ljust(capacity * _RUN.size, b"\0")
         down = _THREADS // across
-        nvrtc.launch("merge.cu", defines, kernel, merged.device, gpu.ceil_div(batch * count, down), (across, down), job)
+        nvrtc.launch(
+            "merge.cu", defines, kernel, gpu.ceil_div(batch * count, down), (across, down), (cells, merged), job
+        )
 
 
 def window_merge(x: Tensor, sizes: Sequence[int], window: Sequence[int], prefix: int, merged: Tensor) -> None:

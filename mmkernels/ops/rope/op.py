@@ -10,11 +10,18 @@ from mmkernels.runtime.registry import Op
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate `x`, ``[B, heads, T, D]``, by `cos` and `sin`, each ``[B or 1, T, D]`` in any float dtype."""
-    check_tensor("x", x, ("B", "heads", "T", "D"))
-    check_angles(x.transpose(1, 2), cos, sin, x.shape[3])
+    # The op checks the rest, once for each signature.
+    if not (isinstance(x, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor) and _fits(x, cos, sin)):
+        check_tensor("x", x, ("B", "heads", "T", "D"))
+        check_angles(x.transpose(1, 2), cos, sin, x.shape[3])
+    batch, heads, length, head_dim = x.shape
     rows = x.transpose(1, 2).flatten(2)
     rotated = reference.apply_rope(rows, cos, sin) if are_learned(cos, sin) else rotate(rows, cos, sin, False)
-    return rotated.unflatten(2, (x.shape[1], x.shape[3])).transpose(1, 2)
+    return rotated.view(batch, length, heads, head_dim).transpose(1, 2)
+
+
+def _fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return x.dim() == 4 and cos.dim() == 3 and cos.shape[2] == x.shape[3] and not are_learned(cos, sin)
 
 
 def are_learned(cos: Tensor, sin: Tensor) -> bool:

@@ -49,31 +49,43 @@ def routed_qkv(
     Weights and biases are ``(q, k, v)`` triples; k and v may be narrower. `rope` is ``(cos, sin)``, each
     ``[B or 1, T, head_dim]``. `qk_norm` is two callables, applied to q's and k's heads before RoPE, as in Qwen3.
     """
-    triples = (text_weights, visual_weights, text_biases, visual_biases)
-    filled: list[Any] = [(None, None, None) if triple is None else triple for triple in triples]
-    for name, triple in zip(("text_weights", "visual_weights", "text_biases", "visual_biases"), filled, strict=True):
-        if isinstance(triple, Tensor) or len(triple) != 3:
-            raise ValueError(f"{name} must be three separate tensors (q, k, v), got {len(triple)} items")
+    projections = tuple(
+        zip(
+            _triple("text_weights", text_weights),
+            _triple("visual_weights", visual_weights),
+            _triple("text_biases", text_biases),
+            _triple("visual_biases", visual_biases),
+            strict=True,
+        )
+    )
     if rope is not None and (isinstance(rope, Tensor) or len(rope) != 2):
         raise ValueError("rope must be a pair (cos, sin)")
-    projections = [Projection(*parts) for parts in zip(*filled, strict=True)]
     head_dim = as_int("head_dim", head_dim)
-    fused_rope = None if rope is None or plan is None or qk_norm is not None or rope_op.are_learned(*rope) else rope
-
     if plan is None:
-        outputs = [_all_text(x, projection, name) for projection, name in zip(projections, _QKV, strict=True)]
-        _check_heads(projections, head_dim)
-    else:
-        tensors = [tensor for projection in projections for tensor in projection]
-        outputs = _qkv(x, *_unpack(plan), *tensors, *(fused_rope or (None, None)), head_dim)
+        named = [Projection(*parts) for parts in projections]
+        outputs = [_all_text(x, projection, name) for projection, name in zip(named, _QKV, strict=True)]
+        _check_heads(named, head_dim)
+        return finish_qkv(outputs, head_dim, rope, qk_norm)
+    fused_rope = None if rope is None or qk_norm is not None or rope_op.are_learned(*rope) else rope
+    q, k, v = projections
+    outputs = _qkv(x, *_unpack(plan), *q, *k, *v, *(fused_rope or (None, None)), head_dim)
     return finish_qkv(outputs, head_dim, rope if fused_rope is None else None, qk_norm)
+
+
+def _triple(name: str, triple: Biases | None) -> Sequence[Any]:
+    if triple is None:
+        return None, None, None
+    if isinstance(triple, Tensor) or len(triple) != 3:
+        raise ValueError(f"{name} must be three separate tensors (q, k, v), got {len(triple)} items")
+    return triple
 
 
 def finish_qkv(
     projected: Sequence[Tensor], head_dim: int, rope: tuple[Tensor, Tensor] | None, qk_norm: tuple[Norm, Norm] | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Split three ``[B, T, N]`` projections into heads, then norm and rotate q and k."""
-    q, k, v = [rows.unflatten(2, (rows.shape[2] // head_dim, head_dim)) for rows in projected]
+    batch, length, _ = projected[0].shape
+    q, k, v = [rows.view(batch, length, rows.shape[2] // head_dim, head_dim) for rows in projected]
     if qk_norm is not None:
         q, k = qk_norm[0](q), qk_norm[1](k)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

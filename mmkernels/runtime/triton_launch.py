@@ -1,0 +1,60 @@
+"""Launches Triton kernels without Triton's lookup. All use of its private API is here."""
+
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import BaseBackend
+from triton.runtime.jit import create_function_from_signature
+
+from mmkernels.runtime import launches
+
+_KNOBS = triton.knobs.runtime
+
+
+def is_hooked() -> bool:
+    """Whether a profiler listens to Triton's launches. A hook is a chain of functions, one function, or None."""
+    enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def with_scratch(function: Callable[..., None], device: torch.device, *args: Any) -> None:
+    """Call a function whose kernels make TMA descriptors, which need memory. The caller's Triton allocator is kept."""
+    context = copy_context()
+    context.run(
+        triton.set_allocator, lambda size, alignment, stream: torch.empty(size, dtype=torch.uint8, device=device)
+    )
+    context.run(function, *args)
+
+
+class Kernel:
+    """A Triton kernel and its variants."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        jit = kernel if isinstance(kernel, triton.JITFunction) else triton.JITFunction(kernel.fn, **kernel.kwargs)
+        self.bind = create_function_from_signature(jit.signature, jit.params, BaseBackend)
+        self.variants: dict[tuple[Any, ...], launches.Variant] = {}
+
+    def launch(
+        self, programs: int, device: torch.device, stream: int, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        bound, specialization, rest = self.bind(*args, **options)
+        key = (device, *specialization, *rest.items())
+        variant, watch = self.variants.get(key), launches.thread.watch
+        if variant is None:
+            variant = self.variants.setdefault(key, launches.Variant(f"{self.kernel.fn.__name__}{key[1:]}"))
+        if not watch.admits(variant):
+            return
+        compiled = variant.compiled
+        if compiled is None or self.kernel.pre_run_hooks or is_hooked():
+            variant.compiled = self.kernel[(programs,)](*args, **options)  # None in the interpreter
+            return watch.depends_on_more()
+        start = partial(with_scratch, compiled.run, device) if compiled.metadata.global_scratch_size else compiled.run
+        without_hooks = (compiled.function, compiled.packed_metadata, None, None, None)
+        arguments = (programs, 1, 1, launches.Stream(stream), *without_hooks, *bound.values())
+        start(*arguments)
+        watch.saw(start, arguments)

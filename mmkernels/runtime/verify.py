@@ -1,0 +1,7 @@
+"""The first-use check."""
+
+from mmkernels.runtime import launches
+
+
+class Gate(launches.Watch):
+    pass
