@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmkernels.hf.core.state import call_with
 from mmkernels.hf.methods.forwards import STATE
 from mmkernels.hf.methods.towers import describe
+from mmkernels.hf.speed.attention import collect_prefix_scores
 
 
 @torch.no_grad()
@@ -18,10 +18,12 @@ def prefix_attention_map(model: Any, inputs: Any) -> Tensor:
     family = getattr(model, STATE)
     if describe(family.towers(model.base_model)[0]).cls is None and not family.options.prompt_cls:
         raise ValueError("this model's tower has no CLS or prompt token, so there is no attention map to draw")
-    scores: list[Tensor] = []
-    call_with({"prefix_scores": scores}, model, **inputs, logits_to_keep=1)
+    with collect_prefix_scores() as scores:
+        model(**inputs, logits_to_keep=1)
     if not scores:
         raise ValueError("the tower's attention did not run fused, so there are no scores to draw")
+    read = getattr(model.config, "vision_feature_layer", -1)  # the layers after these don't reach the answer
+    scores = scores[: max(index % (len(scores) + 1) for index in ([read] if isinstance(read, int) else read)) or None]
     rows, cols = family.patch_grid()
     return torch.stack(scores).float().mean((0, 2))[:, 0, -rows * cols :].unflatten(1, (rows, cols))
 

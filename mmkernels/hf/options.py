@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,3 @@ class Options:
         """The options in use that change the maths or add weights."""
         flags = ("visual_experts", "prompt_cls", "frame_positions")
         return ["merge_window"] * (self.merge_window != (1, 1)) + [name for name in flags if getattr(self, name)]
-
-
-@dataclass
-class Report:
-    """What `patch` did. `new_modules` names the modules with new weights, as PEFT's `modules_to_save` takes them."""
-
-    family: str
-    options: Options
-    changes: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    new_modules: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        lines = [f"  {change}" for change in self.changes] + [f"  note: {note}" for note in self.notes]
-        return "\n".join([f"mmkernels patched {self.family}", *lines])

@@ -1,6 +1,6 @@
 """`patch` and `unpatch`. All checks and all new weights come first, so a refusal leaves the model as it was."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,16 @@ from mmkernels.hf import saving
 from mmkernels.hf.core.overrides import override, restore
 from mmkernels.hf.core.parts import model_type
 from mmkernels.hf.families import FAMILIES
+from mmkernels.hf.families.bare import Undescribed
 from mmkernels.hf.families.base import Family
 from mmkernels.hf.methods import experts, forwards, positions, towers
 from mmkernels.hf.methods.forwards import STATE
-from mmkernels.hf.options import Options, Report
+from mmkernels.hf.options import Options
 from mmkernels.hf.processing import placeholders
-from mmkernels.hf.speed import cpu_attention, mlp_and_norm
+from mmkernels.hf.report import Report
+from mmkernels.hf.speed import install as speed
+from mmkernels.hf.speed import loss
 from mmkernels.nn import PromptAdapter
-from mmkernels.nn.plain import fast_linear
 from mmkernels.ops.merge.geometry import as_window
 
 
@@ -35,6 +37,8 @@ def patch(
     expert_rank: int | None = None,
     adapter_depth: int | None = None,
     labelled_loss: bool | None = None,
+    kernels: Collection[str] | None = None,
+    cuda_graphs: bool | int | None = None,
 ) -> Report:
     """Give one transformers model, and its processor, the fused kernels and the chosen methods, in place.
 
@@ -50,6 +54,8 @@ def patch(
         expert_rank: make each expert a low-rank addition to the text weight.
         adapter_depth: the number of linear layers in the prompt adapter, 4 by default.
         labelled_loss: with labels, compute the LM head only where there is a label, and return no logits.
+        kernels: the kinds of speed-up to use, of "attention", "norm", "mlp" and "linear"; all by default.
+        cuda_graphs: replay the tower's inference as CUDA graphs, which hold at most 1 GiB, or this many bytes.
     """
     model = _unwrap(model)
     family = getattr(model, STATE, None) or _new_family(model)
@@ -65,12 +71,14 @@ def patch(
     }
     before = family.current_options()
     options = replace(before, **{name: value for name, value in changes.items() if value is not None})
+    chosen = family.speed.changed(kernels, cuda_graphs)
     _check(model, processor, family, before, options)
     added = _new_modules(model.base_model, family, options)
 
     for owner, name, module in added:
         owner.add_module(name, module)
     family.options, family.merger.window = options, options.merge_window
+    family.speed = chosen
     setattr(model, STATE, family)
     if processor is not None and family.inputs:
         placeholders.link(processor, family)
@@ -114,14 +122,9 @@ def _unwrap(model: nn.Module) -> Any:
 
 def _new_family(model: Any) -> Family:
     kind = model_type(model.config)
-    if kind not in FAMILIES:
-        raise ValueError(
-            f"{type(model).__name__} (model type {kind!r}) is not supported; the supported types are "
-            f"{', '.join(FAMILIES)}, and mmkernels.hf.register_family adds more"
-        )
     if any(hasattr(module, STATE) for module in model.modules()):
         raise ValueError("a part of this model is patched on its own; unpatch that part first")
-    return FAMILIES[kind](model.config)
+    return FAMILIES.get(kind, Undescribed)(model.config)
 
 
 def _check(model: Any, processor: Any, family: Family, before: Options, options: Options) -> None:
@@ -140,7 +143,7 @@ def _check(model: Any, processor: Any, family: Family, before: Options, options:
             raise ValueError(f"changing {name} would drop weights that the model has; call unpatch first")
     base = model.base_model
     for tower in family.towers(base):
-        if not towers.is_tower(tower):
+        if options.methods and not towers.is_tower(tower):
             raise ValueError(
                 f"the tower {type(tower).__name__} is not supported; these are: {', '.join(towers.TOWERS)}"
             )
@@ -150,10 +153,8 @@ def _check(model: Any, processor: Any, family: Family, before: Options, options:
             raise ValueError(
                 f"the language model type {kind!r} is not supported; these are: {', '.join(experts.LANGUAGE_MODELS)}"
             )
-    if options.labelled_loss and model.get_output_embeddings() is None:
-        raise ValueError(f"labelled_loss needs a model with an LM head, got {type(model).__name__}")
-    if options.labelled_loss and getattr(model.config, "final_logit_softcapping", None):
-        raise ValueError("labelled_loss does not support final_logit_softcapping")
+    if options.labelled_loss:
+        loss.check(model)
     if (options.expert_output or options.expert_rank is not None) and not options.visual_experts:
         raise ValueError("expert_output and expert_rank need visual_experts=True")
     if processor is not None and family.inputs and not isinstance(processor, ProcessorMixin):
@@ -205,21 +206,21 @@ def _install(model: Any, family: Family) -> Report:
     )
     for module in model.modules():
         restore(module)
-        if type(module) is nn.Linear and "forward" not in vars(module):
-            override(module, "forward", fast_linear)
+    speed.install(model, family.speed, report)
+    if options.labelled_loss:
+        loss.install(model, report)
     override(model, "save_pretrained", saving.save_pretrained)
+    if not options.methods:
+        return report
 
-    for tower in family.towers(base):
-        kind, (fused, layers) = towers.describe(tower), towers.fuse_tower(tower, options.prompt_cls)
-        report.changes.append(f"{kind.name} tower: fused attention in {fused} of {layers} layers")
-        if options.prompt_cls:
-            report.changes.append(f"prompt CLS: an adapter of depth {options.adapter_depth}")
-        if options.prompt_cls and kind.cls is None:
+    if options.prompt_cls:
+        (tower,) = family.towers(base)
+        towers.install_prompt_token(tower)
+        report.changes.append(f"prompt CLS: an adapter of depth {options.adapter_depth}")
+        if towers.describe(tower).cls is None:
             report.notes.append(
                 "this tower has no CLS, so the prompt is one extra token, which moves its output slightly"
             )
-    if any(counts := mlp_and_norm.fuse(model)):
-        report.changes.append("fused {} gated MLPs and {} RMSNorms".format(*counts))
     if family.inputs:
         family.install_merger(base)
     if options.merge_window != (1, 1):
@@ -238,11 +239,7 @@ def _install(model: Any, family: Family) -> Report:
         report.changes.append(
             f"visual experts: {', '.join(experts.expert_names(options))} in {len(language_model.layers)} layers"
         )
-    if language_model is not None and model_type(language_model.config) in experts.LANGUAGE_MODELS:
-        cpu_attention.redirect(language_model)
     if options.frame_positions:
         positions.shift_rotary(language_model)
         report.changes.append("frame positions: one position for each view or frame")
-    if options.labelled_loss:
-        report.changes.append("loss: on labelled positions only; no logits are returned with labels")
     return report

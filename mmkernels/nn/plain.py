@@ -4,46 +4,75 @@ Reading `.weight` would skip LoRA, quantisation, offloading and sharding, which 
 replaced forward. So the question is asked at every call, and any other layer is simply called.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 
+from mmkernels.ops import routes
 from mmkernels.ops.dense.op import dense_qkv, linear
+from mmkernels.runtime.private_torch import has_hooks
 
 
-def fast_linear(layer: nn.Linear, stock: Any, input: Tensor) -> Tensor:
+def _torch_forward(kind: type[nn.Module]) -> object:
+    """None if the class was changed before this import."""
+    return kind.forward if getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__ else None
+
+
+_FORWARDS = {kind: _torch_forward(kind) for kind in (nn.Linear, nn.LayerNorm, nn.Conv2d, nn.Conv3d)}
+
+
+def has_torch_forward(layer: nn.Module) -> bool:
+    """Whether the layer is of one of torch's own classes above, and nobody has changed that class's forward."""
+    kind = type(layer)
+    return kind.forward is _FORWARDS.get(kind)
+
+
+def fast_linear(layer: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     """A forward for nn.Linear that takes the fastest CPU GEMM. A layer with this forward is still plain."""
     own = layer._parameters  # a third of the cost of attribute access, which pays for this extra call when decoding
     weight = own.get("weight")
-    return linear(input, weight, own["bias"]) if type(weight) is nn.Parameter and "bias" in own else stock(input)
+    if type(weight) is nn.Parameter and "bias" in own and has_torch_forward(layer):
+        return linear(input, weight, own["bias"])
+    return stock(input)
 
 
 def is_unhooked(layer: nn.Module) -> bool:
-    return not (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-    ) and ("forward" not in layer.__dict__ or getattr(layer.forward, "func", None) is fast_linear)
+    """Whether calling the layer runs only its class's forward, or `fast_linear`."""
+    forward = layer.__dict__.get("forward")
+    return (forward is None or getattr(forward, "func", None) is fast_linear) and not has_hooks(layer)
+
+
+def plain_weights(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and the bias, or None if the layer must be called."""
+    if type(layer) is kind and kind.forward is _FORWARDS[kind] and is_unhooked(layer):
+        own = layer._parameters
+        weight = own.get("weight")
+        if type(weight) is nn.Parameter and "bias" in own:
+            return weight, own["bias"]
+    return None
 
 
 def is_plain(layer: Any, kind: type[nn.Module] = nn.Linear) -> bool:
-    return type(layer) is kind and type(layer._parameters.get("weight")) is nn.Parameter and is_unhooked(layer)
+    return plain_weights(layer, kind) is not None
 
 
 def call_linear(layer: Any, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias) if is_plain(layer) else layer(x)
+    weights = plain_weights(layer)
+    return layer(x) if weights is None else linear(x, *weights)
 
 
 def project_qkv(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
-    if all([is_plain(layer) for layer in layers]):  # noqa: C419 (torch.compile takes a list)
-        return dense_qkv(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
-    return [layer(x) for layer in layers]
+    """Three layers on one ``[B, T, K]`` input. On a GPU they stay with cuBLAS unless a tuned table says otherwise."""
+    q, k, v = plain_weights(layers[0]), plain_weights(layers[1]), plain_weights(layers[2])
+    if q is None or k is None or v is None:
+        return [layer(x) for layer in layers]
+    weights = q[0], k[0], v[0]
+    trains = torch.is_grad_enabled() and (x.requires_grad or q[0].requires_grad)
+    if x.is_cpu or routes.dense_qkv_wins(x, (q[0].shape[0], k[0].shape[0], v[0].shape[0]), trains):
+        return dense_qkv(x, weights, (q[1], k[1], v[1]))
+    return nn.functional.linear(x, *q), nn.functional.linear(x, *k), nn.functional.linear(x, *v)
 
 
 def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import mmkernels
-from mmkernels.hf.speed import cpu_attention
+from mmkernels.hf.speed import attention as attention_module
 from mmkernels.runtime import gemm
 from tests.support import models
 from tests.support.models import FAMILIES, assert_same, build, sample_batch
@@ -18,7 +18,7 @@ from tests.support.models import FAMILIES, assert_same, build, sample_batch
 @pytest.fixture(autouse=True)
 def always(monkeypatch):
     monkeypatch.setattr(gemm, "kernels_lead", lambda: True)
-    monkeypatch.setattr(cpu_attention, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(attention_module, "_FEW_TOKENS", 0)
 
 
 def pair(kind="llama", **extra):

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 import mmkernels
 from mmkernels.runtime import gemm
 from tests.support import models
-from tests.support.models import TOWERS, assert_same, build, sample_batch
+from tests.support.models import TOWERS, assert_same
 
 
 def tower_pair():
@@ -69,22 +69,6 @@ def test_a_hook_that_edits_a_layers_output_in_place():
         model.encoder.layers[0].register_forward_hook(shift_in_place)
         outputs.append(model(pixels).last_hidden_state)
     assert_same(*outputs)
-
-
-@pytest.mark.parametrize(("layer", "kept"), [(-2, 2), (-1, 3), ([0, 2], 0), ([1, 3], 3)], ids=str)
-@pytest.mark.parametrize("tower", ["clip", "dinov2"])
-def test_unused_hidden_states_are_not_kept(tower, layer, kept):
-    model, processor = build("llava", tower)
-    if isinstance(layer, list):
-        model.model.multi_modal_projector.linear_1 = torch.nn.Linear(64, 32)
-    inputs, seen = {**sample_batch(processor), "vision_feature_layer": layer}, []
-    expected = model(**inputs).logits
-    mmkernels.patch(model)
-    model.model.vision_tower.register_forward_hook(lambda module, args, output: seen.append(output.hidden_states))
-    assert_same(model(**inputs).logits, expected)
-    assert seen[0][kept] is not None
-    assert kept == 0 or seen[0][0] is None
-    assert layer != -1 or seen[0][1] is None
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,11 @@ def test_trained_weights_are_not_dropped_unasked(options):
             {"labelled_loss": True},
             "softcapping",
         ),
-        (lambda: hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=8)), {}, "'gpt2'.* is not supported"),
+        (
+            lambda: hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=8)),
+            {"visual_experts": True},
+            "no description",
+        ),
     ],
 )
 def test_refusals_change_nothing(make, options, message):

@@ -94,6 +94,7 @@ def test_bare_towers(tower, device):
     with mmkernels.trace() as ran:
         outputs = [each(pixels, output_hidden_states=True) for each in (patched, model)]
     counts = {op: count for (op, _), count in ran.items() if op not in ("dense_qkv", "linear")}
+    assert counts.pop("rms_norm", 0) == (6 if tower == "internvit" else 0)  # of its queries and keys
     assert counts == {"prefix_attention": 3, "add_layer_norm": 5, "bias_activation": 3}
     for actual, expected in zip(*[(out.last_hidden_state, *out.hidden_states) for out in outputs], strict=True):
         assert_same(actual, expected)
@@ -129,16 +130,6 @@ def test_padded_patches_stay_hidden(implementation):
     with mmkernels.trace() as ran:
         assert_same(run(model, inputs)[0], expected)
     assert implementation == "eager" or any(op == "prefix_attention" for op, _ in ran)
-
-
-def test_layers_after_the_feature_layer_run_only_on_request():
-    model, processor = build("llava")
-    mmkernels.patch(model)
-    for options, layers in (({}, 2), ({"output_hidden_states": True}, 3), ({"vision_feature_layer": 1}, 1)):
-        with mmkernels.trace() as ran:
-            model(**sample_batch(processor), **options)
-        assert sum(count for (op, _), count in ran.items() if op == "prefix_attention") == layers
-    assert model.get_image_features(sample_batch(processor)["pixel_values"]).last_hidden_state is not None
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,91 +1,142 @@
-"""Replaces methods on single modules, never on classes, so no other model is touched.
-
-An override is ``partial(function, module, stock, *extra)``. Being a partial, it survives deepcopy and torch.compile.
-"""
+"""The one way to change a module: replace a method on that instance, so that no other model is touched."""
 
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.modules import module as hooks
 
-from mmkernels.hf.core.state import pass_through
+from mmkernels.hf.core.private_accelerate import WRAPPED_FORWARD, has_device_hook
+from mmkernels.runtime.private_torch import pass_through
 
-_ADDED = "_mmkernels_added"  # marks an override; true if the instance had no such attribute before
-
-
-def _slot(owner: Any, name: str) -> str:
-    """accelerate's device hooks take over `forward` and call `_old_forward`; overrides belong inside them."""
-    return "_old_forward" if name == "forward" and "_hf_hook" in vars(owner) else name
+Result = TypeVar("Result")
+_LIBRARIES = ("transformers.", "torch.nn.", "kernels._internals.")  # transformers decorates its layers with the last
 
 
-def override(owner: Any, name: str, function: Callable[..., Any], *extra: Any) -> None:
+class Override(partial):
+    """``function(owner, stock, *extra, ...)``. Being a partial, it survives deepcopy, pickle and torch.compile.
+
+    It shows the stock method's signature and annotations, since generate() and Trainer read them.
+    """
+
+    accepts = ()  # keyword arguments that the stock method does not name
+
+    @property
+    def stock(self) -> Callable[..., Any]:
+        stock = self.args[1]
+        if _is_class_method(stock):
+            owner, name = stock.args
+            return getattr(type(owner), name).__get__(owner)
+        return stock
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        signature = inspect.signature(self.stock)
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            for name in self.accepts  # type: ignore[var-annotated]
+            if name not in signature.parameters
+        ]
+        return signature.replace(parameters=sorted([*signature.parameters.values(), *added], key=lambda p: p.kind))
+
+    def __getattr__(self, name: str) -> object:
+        if name in ("__name__", "__qualname__", "__annotations__"):
+            return getattr(self.stock, name)
+        raise AttributeError(name)
+
+
+@pass_through
+def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Looks the method up at each call, since the class may be changed later."""
+    return getattr(type(owner), name)(owner, *args, **kwargs)
+
+
+def _is_class_method(stock: object) -> bool:
+    return isinstance(stock, partial) and stock.func is _call_class_method
+
+
+def _slot(owner: object, name: str) -> str:
+    """accelerate's device hooks take over `forward`; overrides belong inside them."""
+    return WRAPPED_FORWARD if name == "forward" and has_device_hook(owner) else name
+
+
+def override(owner: object, name: str, function: Callable[..., Any], *extra: object) -> Override:
+    """From now on ``owner.name(...)`` is ``function(owner, stock, *extra, ...)``, where `stock` is what it was."""
     slot = _slot(owner, name)
     stock = getattr(owner, slot)
-    replacement = partial(function, owner, stock, *extra)
-    vars(replacement)[_ADDED] = slot not in vars(owner)
-    vars(owner)[slot] = replacement
+    if slot not in vars(owner) and inspect.ismethod(stock) and stock.__self__ is owner:
+        stock = partial(_call_class_method, owner, name)
+    replacement = vars(owner)[slot] = Override(function, owner, stock, *extra)
+    return replacement
 
 
 def override_by_keyword(
-    owner: Any, name: str, function: Callable[..., Any], *extra: Any, accepts: tuple[str, ...] = ()
+    owner: object, name: str, function: Callable[..., Any], *extra: object, accepts: tuple[str, ...] = ()
 ) -> None:
-    """The function gets all arguments in one dict. The signature is kept, since generate() and Trainer read it."""
-    signature = inspect.signature(_innermost(owner, name))
-    parameters = list(signature.parameters.values())
+    """As `override`, but the function gets all arguments in one dict. `accepts` adds names to the signature."""
+    parameters = inspect.signature(_innermost(owner, name)).parameters.values()
     names = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-    override(owner, name, _call_by_keyword, names, function, extra)
-    new = [extra_name for extra_name in accepts if extra_name not in signature.parameters]
-    parameters += [inspect.Parameter(extra_name, inspect.Parameter.KEYWORD_ONLY, default=None) for extra_name in new]
-    bare = [p.replace(annotation=p.empty) for p in sorted(parameters, key=lambda p: p.kind)]
-    getattr(owner, _slot(owner, name)).__signature__ = inspect.Signature(bare)
+    vars(override(owner, name, _call_by_keyword, names, function, extra))["accepts"] = accepts
 
 
 @pass_through
 def _call_by_keyword(
-    owner: Any, stock: Any, names: tuple[str, ...], function: Any, extra: tuple[Any, ...], /, *args: Any, **kwargs: Any
-) -> Any:
+    owner: object,
+    stock: Callable[..., Any],
+    names: tuple[str, ...],
+    function: Callable[..., Result],
+    extra: tuple[object, ...],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Result:
     if len(args) > len(names):
         raise TypeError(f"expected at most {len(names)} positional arguments, got {len(args)}")
     return function(owner, stock, *extra, {**dict(zip(names, args, strict=False)), **kwargs})
 
 
-def is_override(value: Any) -> bool:
-    # A wrapper made by functools.update_wrapper inherits the mark, and has `__wrapped__` too.
-    return isinstance(value, partial) and _ADDED in vars(value) and "__wrapped__" not in vars(value)
+def is_override(value: object) -> bool:
+    return type(value) is Override
 
 
-def _innermost(owner: Any, name: str) -> Any:
-    method = getattr(owner, _slot(owner, name))
-    while is_override(method):
+def is_overridden_by(module: nn.Module, function: Callable[..., Any]) -> bool:
+    """Whether `function` is among the overrides of the module's forward, also inside another library's wrapper."""
+    method = getattr(module, _slot(module, "forward"))
+    while isinstance(method := inspect.unwrap(method), Override):
+        if method.func is function:
+            return True
         method = method.args[1]
+    return False
+
+
+def _innermost(owner: object, name: str) -> Callable[..., Any]:
+    method = getattr(owner, _slot(owner, name))
+    while isinstance(method, Override):
+        method = method.stock
     return method
 
 
-def restore(owner: Any) -> None:
-    for slot in list(vars(owner)):
-        while is_override(replacement := vars(owner).get(slot)):
-            if vars(replacement)[_ADDED] and slot != "_old_forward":
-                del vars(owner)[slot]
+def restore(owner: object) -> None:
+    """Undo every override of this one object."""
+    own = vars(owner)
+    for slot in list(own):
+        while isinstance(replacement := own.get(slot), Override):
+            if _is_class_method(replacement.args[1]) and slot != WRAPPED_FORWARD:
+                del own[slot]
             else:
-                vars(owner)[slot] = replacement.args[1]
+                own[slot] = replacement.stock
 
 
 def has_stock_forward(module: nn.Module) -> bool:
     """False once another library or a subclass has changed the forward, which then must not be replaced."""
-    forward = _innermost(module, "forward")
-    return getattr(forward, "__func__", None) is type(module).forward and forward.__module__.startswith("transformers.")
+    function = getattr(_innermost(module, "forward"), "__func__", None)
+    return function is type(module).forward and is_library_code(function)
 
 
-def has_foreign_hooks(module: nn.Module) -> bool:
-    """Any but those by which transformers collects outputs, which change nothing."""
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-        return True
-    return bool(module._forward_hooks) and any(
-        getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
-        for hook in module._forward_hooks.values()
-    )
+def is_library_code(function: object) -> bool:
+    """Whether the function and all that it wraps were written in transformers or torch. A wrapper's `__module__` is
+    copied from what it wraps, so this asks where its code lives."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    wrapped = getattr(function, "__wrapped__", None)
+    return home.startswith(_LIBRARIES) and (wrapped is None or is_library_code(wrapped))

@@ -1,6 +1,16 @@
-from typing import Any
+"""Finds a model's parts."""
+
+from torch import nn
 
 
-def model_type(config: Any) -> str:
+def model_type(config: object) -> str:
     """The type of the config's class. Files often overwrite the instance's: SmolVLM's tower says "idefics3"."""
     return getattr(type(config), "model_type", "")
+
+
+def find_tower(model: nn.Module) -> nn.Module | None:
+    """The vision tower of a transformers model. A model that takes only pixels is its own."""
+    tower = model.get_encoder(modality="image")  # type: ignore[operator]
+    if tower is not model:
+        return tower
+    return model.base_model if model.main_input_name == "pixel_values" else None  # type: ignore[return-value]

@@ -34,3 +34,20 @@ class BareLanguageModel(Family):
 
     def towers(self, base: Any) -> list[Any]:
         return []
+
+
+class Undescribed(BareTower):
+    """Any other model. It gets the speed-ups, which need no description."""
+
+    model_types = ()
+    unsupported: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("merge_window", "visual_experts", "prompt_cls", "frame_positions"),
+        "its family has no description; mmkernels.hf.register_family adds one",
+    )
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.name = config.model_type
+
+    def towers(self, base: Any) -> list[Any]:
+        return []

@@ -12,6 +12,7 @@ from mmkernels.hf.core.overrides import override
 from mmkernels.hf.methods import prompts
 from mmkernels.hf.options import Options
 from mmkernels.hf.processing.placeholders import Patched
+from mmkernels.hf.speed.install import Speed
 from mmkernels.nn import VisualMerger
 
 
@@ -54,6 +55,7 @@ class Family:
         self.config = config
         self.merger = VisualMerger(1)
         self.options = Options()
+        self.speed = Speed()
 
     def current_options(self) -> Options:
         """The merger owns the window, since users may set it there."""
@@ -118,10 +120,6 @@ class Family:
         override(
             base.get_submodule(self.projector_path), "forward", _pool, self.merger, self.grid(), self.kept_prefix()
         )
-
-    def feature_layers(self, inputs: dict[str, Any]) -> Sequence[int] | None:
-        """The tower's hidden states that the model reads, or None if it reads the tower's output."""
-        return None
 
     def prompt_width(self, base: Any) -> int:
         return self.config.get_text_config().hidden_size

@@ -1,6 +1,3 @@
-from collections.abc import Sequence
-from typing import Any
-
 from mmkernels.hf.families.llava import Llava
 
 
@@ -13,7 +10,3 @@ class InternVL(Llava):
         """After the pixel shuffle."""
         rows, cols = self.patch_grid()
         return int(rows * self.config.downsample_ratio), int(cols * self.config.downsample_ratio)
-
-    def feature_layers(self, inputs: dict[str, Any]) -> Sequence[int] | None:
-        layers = super().feature_layers(inputs)
-        return None if layers == [-1] else layers  # -1 means the tower's normed output here

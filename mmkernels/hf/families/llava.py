@@ -1,5 +1,4 @@
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from PIL import Image, ImageOps
 
@@ -20,8 +19,3 @@ class Llava(Family):
     def shown_part(self, image: Image.Image) -> Image.Image:
         """LLaVA itself crops the centre. The families built on it resize the whole image."""
         return ImageOps.fit(image, (min(image.size),) * 2) if model_type(self.config) == "llava" else image
-
-    def feature_layers(self, inputs: dict[str, Any]) -> Sequence[int] | None:
-        layers = inputs.get("vision_feature_layer")
-        layers = self.config.vision_feature_layer if layers is None else layers
-        return [layers] if isinstance(layers, int) else layers

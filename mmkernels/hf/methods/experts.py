@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mmkernels.hf.core.overrides import has_stock_forward, override_by_keyword
 from mmkernels.hf.core.parts import model_type
 from mmkernels.hf.options import Options
+from mmkernels.hf.speed.attention import interface as attention_interface
 from mmkernels.nn.plain import linear_from
 from mmkernels.nn.routed import make_expert, route_layers, route_qkv
 
@@ -96,7 +96,7 @@ def _attend(attention: Any, stock: Any, eager: Any, inputs: dict[str, Any]) -> t
     if hasattr(attention, "sliding_window") or model_type(config) == "mistral":
         inputs["sliding_window"] = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
     dropout = attention.attention_dropout if attention.training else 0.0
-    interface = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
+    interface = attention_interface(attention, eager)
     out, weights = interface(attention, q, k, v, mask, dropout=dropout, scaling=attention.scaling, **inputs)
     out = out.reshape(*x.shape[:2], -1).contiguous()
     if hasattr(attention, "o_expert"):

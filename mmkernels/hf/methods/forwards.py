@@ -10,7 +10,6 @@ from mmkernels.hf.core.overrides import override_by_keyword
 from mmkernels.hf.core.state import call_with, scope
 from mmkernels.hf.methods import positions, prompts
 from mmkernels.hf.methods.marks import Marks, cache_of, cached_length, mark_tokens, tokens_of
-from mmkernels.hf.speed.loss import labelled_loss
 from mmkernels.ops.routed.plan import route
 
 STATE = "_mmkernels"  # the model's attribute that holds its Family
@@ -35,11 +34,6 @@ def _split_given(inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     return {name: inputs.get(name) for name in _GIVEN}, {name: inputs[name] for name in inputs if name not in _GIVEN}
 
 
-def _feature_layers(family: Any, inputs: dict[str, Any]) -> Any:
-    wants_all = inputs.get("output_hidden_states") or inputs.get("output_attentions")
-    return None if wants_all or family.config.output_hidden_states else family.feature_layers(inputs)
-
-
 def _generate(model: Any, stock: Any, arguments: dict[str, Any]) -> Any:
     """Marks are fixed here, from the whole prompt: images are encoded before any forward, and what follows is text."""
     family, (given, arguments) = getattr(model, STATE, None), _split_given(arguments)
@@ -56,7 +50,6 @@ def _generate(model: Any, stock: Any, arguments: dict[str, Any]) -> Any:
     values = {
         "generation": (family, marks, past - cached),
         "marks": marks,
-        "feature_layers": _feature_layers(family, inputs),
     }
     return call_with(values, stock, **arguments)
 
@@ -75,8 +68,6 @@ def _run_model(model: Any, stock: Any, inputs: dict[str, Any]) -> Any:
             **inputs,
             "prompt_mask": prompts.without_answers(None if prompt is None else prompt != 0, labels, real),
         }
-    if family.options.labelled_loss and labels is not None:
-        return labelled_loss(model, stock, inputs)
     return stock(**inputs)
 
 
@@ -98,11 +89,11 @@ def _marks_for(family: Any, base: Any, inputs: dict[str, Any], given: dict[str, 
 
 def _run_base(base: Any, stock: Any, family: Any, inputs: dict[str, Any]) -> Any:
     given, inputs = _split_given(inputs)
-    marks, layers = _marks_for(family, base, inputs, given), _feature_layers(family, inputs)
+    marks = _marks_for(family, base, inputs, given)
     anchor = None
     if base.training and torch.is_grad_enabled() and _has_peers() and not family.modalities(inputs):
-        anchor = _encode_blank(family, base, layers)
-    return call_with({"marks": marks, "feature_layers": layers, "anchor": anchor, "in_base": True}, stock, **inputs)
+        anchor = _encode_blank(family, base)
+    return call_with({"marks": marks, "anchor": anchor, "in_base": True}, stock, **inputs)
 
 
 def _has_peers() -> bool:
@@ -113,14 +104,14 @@ def _has_peers() -> bool:
     )
 
 
-def _encode_blank(family: Any, base: Any, layers: Any) -> Tensor:
+def _encode_blank(family: Any, base: Any) -> Tensor:
     """A rank with only text encodes one blank image at zero weight, so that every rank runs the same collectives."""
     ids = torch.zeros(1, 1, dtype=torch.long, device=base.device)
     marks = Marks(None)
     if family.options.prompt_cls:
         marks = Marks(None, prompt_rows=ids, states=family.encode_prompts(base, prompts.Turns(ids, ids, ids)))
     blank = {name: value.to(base.device) for name, value in family.blank_image().items()}
-    output = call_with({"marks": marks, "feature_layers": layers}, base.get_image_features, **blank, return_dict=True)
+    output = call_with({"marks": marks}, base.get_image_features, **blank, return_dict=True)
     features = tree_leaves((output.pooler_output, output.get("deepstack_features") or []))
     return torch.stack([feature[:0].sum() for feature in features]).sum()
 
@@ -133,7 +124,7 @@ def _encode(base: Any, stock: Any, family: Any, modality: str, inputs: dict[str,
         if placeholders is not None:
             rows = rows[(~placeholders).flatten().to(torch.uint8).argsort(stable=True)]
         prefix = prompts.Prefix(base.prompt_adapter, marks.states, rows, family.layout(modality, inputs))
-    output = call_with({"prefix": prefix, "marks": None}, stock, **inputs)
+    output = call_with({"prefix_for": prefix, "marks": None}, stock, **inputs)
     if placeholders is not None and modality == "image" and not torch.compiler.is_compiling():
         found, wanted = int(placeholders.sum()), sum(part.shape[:-1].numel() for part in output.pooler_output)
         if found != wanted:
@@ -159,8 +150,6 @@ def _run_language_model(language_model: Any, stock: Any, family: Any, inputs: di
         cache = next((part for part in _parts(output) if hasattr(part, "get_seq_length")), None)
         if cache is not None:
             positions.remember(cache, marks.repeats)
-    if scope.hidden_states is not None:
-        scope.hidden_states.append(output[0])
     return output
 
 

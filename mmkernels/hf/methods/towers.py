@@ -1,6 +1,5 @@
 """The supported vision towers, and how a prompt token enters each."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +7,7 @@ from torch import Tensor, nn
 
 from mmkernels.hf.core.overrides import override, override_by_keyword
 from mmkernels.hf.core.parts import model_type
-from mmkernels.hf.core.state import call_with, scope
-from mmkernels.hf.speed.replay import Replayer, may_replay
-from mmkernels.hf.speed.tower_layers import embed_patches, fuse_layer, is_patch_embedding, plan_handover
+from mmkernels.hf.core.state import call_with_prefix, scope
 from mmkernels.ops.inject.op import inject_prefix
 
 
@@ -57,75 +54,26 @@ def initial_prefix(tower: Any) -> Tensor:
     return weight.mean(0) if name is None else weight
 
 
-def fuse_tower(tower: Any, prompt_cls: bool) -> tuple[int, int]:
-    """Returns how many layers have fused attention, and how many there are."""
-    kind, config = describe(tower), tower.config
-    layers = tower.get_submodule(kind.layers)
-    heads = config.num_heads if hasattr(config, "num_heads") else config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    fused = sum(fuse_layer(layer, index, head_dim) for index, layer in enumerate(layers))
-    for convolution in filter(is_patch_embedding, tower.modules()):
-        override(convolution, "forward", embed_patches)
-    adds_token = prompt_cls and kind.cls is None
-    override(tower, "forward", _run_tower, kind, len(layers), adds_token, Replayer())
-    if prompt_cls and kind.cls is not None:
-        override(tower.embeddings, "forward", _embed_with_prompt, kind.cls)
-    if adds_token or kind.keys_only:
-        override_by_keyword(tower.encoder, "forward", _run_encoder, adds_token, Replayer())
-    return fused, len(layers)
-
-
-def _run_tower(
-    tower: Any, stock: Any, kind: Tower, count: int, adds_token: bool, replayer: Replayer, /, *args: Any, **kwargs: Any
-) -> Any:
-    wanted = scope.feature_layers
-    depth = count if wanted is None else max([index % (count + 1) for index in wanted])
-    attentions = bool(kwargs.get("output_attentions", tower.config.output_attentions))
-    values = {"depth": depth if depth < count else None, "keys_only": kind.keys_only, "wants_attentions": attentions}
-    if wanted is not None and kwargs.get("output_hidden_states") is True:
-        kwargs = {**kwargs, "output_hidden_states": _selection(wanted, count)}
-    pixels, layers = args[0] if args else kwargs.get("pixel_values"), tower.get_submodule(kind.layers)
-    handover = {"handover": plan_handover(tower.get_submodule(kind.layers.rpartition(".")[0]), list(layers)[:depth])}
-    # A mask of patches makes transformers read values back, which a graph can't hold.
-    if may_replay(pixels) and not kind.keys_only and kind.layers != "blocks" and kwargs.get("attention_mask") is None:
-        output = call_with(handover, _replay, replayer, tower, stock, values, pixels, args, kwargs)
+def install_prompt_token(tower: Any) -> None:
+    kind = describe(tower)
+    override(tower, "forward", _run_tower, kind.cls is None)
+    if kind.cls is None:
+        override_by_keyword(tower.encoder, "forward", _run_encoder, kind.keys_only)
     else:
-        output = call_with({**values, **handover}, stock, *args, **kwargs)
-    if wanted is not None and len(output.hidden_states or ()) == count:  # see _selection
-        output.hidden_states = (None, *output.hidden_states)
-    if depth < count:  # what the skipped layers would have given must not pass for real
-        output.last_hidden_state = output.pooler_output = None
-        output.hidden_states = tuple(state if i <= depth else None for i, state in enumerate(output.hidden_states))
-    if adds_token and getattr(output, "hidden_states", None):
-        output.hidden_states = tuple(None if state is None else state[:, 1:] for state in output.hidden_states)
-    return output
+        override(tower.embeddings, "forward", _embed_with_prompt, kind.cls)
 
 
-def _selection(wanted: Sequence[int], count: int) -> list[int] | bool:
-    """The hidden states to keep. Given a list, transformers 5.17 leaves the embeddings out and counts from the first
-    layer's output, while later releases count from the embeddings. This list serves both."""
-    states = [index % (count + 1) for index in wanted]
-    return 0 in states or sorted({index - shift for index in states for shift in (0, 1)})
-
-
-def _replay(replayer: Replayer, module: Any, stock: Any, values: dict[str, Any], x: Any, args: Any, kwargs: Any) -> Any:
-    def run(prefix: Tensor | None, args: Any, kwargs: Any) -> Any:
-        return call_with({**values, "prefix": None if prefix is None else lambda _: prefix}, stock, *args, **kwargs)
-
-    prefix, config = None if scope.prefix is None else scope.prefix(x.shape[0]), module.config
-    if scope.prefix_scores is not None:
-        return run(prefix, args, kwargs)
-    settings = values, config.output_hidden_states, config.return_dict, config._attn_implementation
-    return replayer(module, x.device, settings, run, prefix, args, kwargs)
-
-
-def _prefix_rows(views: int) -> Tensor:
-    if scope.prefix is None:
+def _run_tower(tower: Any, stock: Any, adds_token: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if scope.prefix_for is None:
         raise ValueError(
             "with prompt_cls the tower needs the prompt, so images can't be encoded alone; "
             "pass pixel_values with input_ids to the model or to generate()"
         )
-    return scope.prefix(views)
+    pixels = args[0] if args else kwargs["pixel_values"]
+    output = call_with_prefix(scope.prefix_for(pixels.shape[0]), stock, *args, **kwargs)
+    if adds_token and getattr(output, "hidden_states", None):
+        output.hidden_states = tuple(None if state is None else state[:, 1:] for state in output.hidden_states)
+    return output
 
 
 def _embed_with_prompt(
@@ -151,28 +99,21 @@ def _embed_with_prompt(
     elif interpolate_pos_encoding is not False:
         position = embeddings.interpolate_pos_encoding(shape_of_tokens, *pixel_values.shape[2:])
     # The empty sum gives the replaced CLS a zero gradient, which DDP needs.
-    prefix = _prefix_rows(patches.shape[0]).to(cls) + cls[:0].sum()
+    prefix = scope.prefix.to(cls) + cls[:0].sum()
     tokens = inject_prefix(patches, prefix, position, registers=getattr(embeddings, "register_tokens", None))
     return embeddings.dropout(tokens) if hasattr(embeddings, "dropout") else tokens
 
 
-def _run_encoder(encoder: Any, stock: Any, adds_token: bool, replayer: Replayer, inputs: dict[str, Any]) -> Any:
-    """Shrinks an S x S mask of keys to one row, and in a tower without a CLS carries the prompt as one more token."""
-    inputs, mask = {**inputs}, inputs.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.dim() == 4 and scope.keys_only:
-        inputs["attention_mask"] = mask = mask[:, :, :1]
-    tokens = inputs["inputs_embeds"]
-    if adds_token:
-        inputs["inputs_embeds"] = torch.cat((_prefix_rows(tokens.shape[0]).to(tokens)[:, None], tokens), dim=1)
-    if adds_token and mask is not None:
+def _run_encoder(encoder: Any, stock: Any, keys_only: bool, inputs: dict[str, Any]) -> Any:
+    """In a tower without a CLS, carries the prompt as one more token."""
+    inputs, mask, tokens = {**inputs}, inputs.get("attention_mask"), inputs["inputs_embeds"]
+    if isinstance(mask, Tensor) and mask.dim() == 4 and keys_only:
+        mask = mask[:, :, :1]
+    inputs["inputs_embeds"] = torch.cat((scope.prefix.to(tokens)[:, None], tokens), dim=1)
+    if mask is not None:
         if not isinstance(mask, Tensor) or (mask.dim() == 4 and mask.shape[2] != 1):
             raise ValueError("with prompt_cls this tower's mask may only hide patches; use sdpa or flash attention")
         inputs["attention_mask"] = nn.functional.pad(mask, (1, 0), value=not mask.is_floating_point())
-    # Such a tower can't be replayed whole, but its layers can, unless hooks are collecting their outputs.
-    if scope.keys_only and may_replay(tokens) and not encoder.layers[0]._forward_hooks and not scope.wants_attentions:
-        output = _replay(replayer, encoder, stock, {}, tokens, (), inputs)
-    else:
-        output = stock(**inputs)
-    if adds_token:
-        output.last_hidden_state = output.last_hidden_state[:, 1:]
+    output = stock(**inputs)
+    output.last_hidden_state = output.last_hidden_state[:, 1:]
     return output

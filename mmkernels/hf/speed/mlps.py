@@ -1,0 +1,111 @@
+"""A fused forward for plain and gated MLPs, in towers and language models alike."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, has_one_input, is_dropout, is_idle, still_holds
+from mmkernels.nn.plain import call_linear, is_unhooked, plain_weights
+from mmkernels.ops.activation import reference as activations
+from mmkernels.ops.activation.op import activate
+from mmkernels.ops.activation.recompute import activated_linear
+from mmkernels.ops.dense.op import linear
+from mmkernels.runtime import backends
+
+
+class MlpWiring(NamedTuple):
+    """``last(activation(first(x)))``, or with `up`, ``last(activation(first(x)) * up(x))``."""
+
+    first: str
+    activation: str
+    up: str | None
+    last: str
+    idle: tuple[str, ...]
+    kind: str  # of the activation
+    checked: Checked
+    activation_checked: Checked
+
+
+def _can_fuse(mlp: nn.Module, wiring: MlpWiring, x: Tensor) -> bool:
+    if type(x) is not Tensor or not backends.use_kernels(x):
+        return False
+    # Inductor fuses the stock code with its neighbours, which it can't do with an op.
+    if torch.compiler.is_compiling() and (wiring.up is not None or not x.is_cpu or backends.is_left_to_inductor(x)):
+        return False
+    children: Any = mlp._modules
+    for name in wiring.idle:
+        if not is_idle(children[name]):
+            return False
+    activation = children.get(wiring.activation)
+    return (
+        still_holds(activation, wiring.activation_checked)
+        and is_unhooked(activation)
+        and still_holds(mlp, wiring.checked)
+    )
+
+
+def forward(mlp: nn.Module, stock: Callable[..., Tensor], wiring: MlpWiring, /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or len(args) != 1 or not _can_fuse(mlp, wiring, args[0]):
+        return stock(*args, **kwargs)
+    (x,), bias, up = args, None, None
+    children: Any = mlp._modules
+    if (first := plain_weights(children[wiring.first])) is None:
+        hidden = children[wiring.first](x)
+    elif wiring.up is None and x.is_cpu:  # the bias is cheapest in the activation's pass
+        hidden, bias = linear(x, first[0]), first[1]
+    else:
+        hidden = linear(x, *first)
+    if wiring.up is not None:
+        up = call_linear(children[wiring.up], x)
+    if type(hidden) is not Tensor or not (up is None or (type(up) is Tensor and up.dtype == hidden.dtype)):
+        hidden = children[wiring.activation](hidden if bias is None else hidden + bias)
+        return children[wiring.last](hidden if up is None else hidden * up)
+    owns_hidden = first is not None  # or a hook may have kept it
+    if (last := plain_weights(children[wiring.last])) is None:
+        return children[wiring.last](activate(hidden, bias, up, wiring.kind, owns_hidden))
+    return activated_linear(hidden, bias, up, wiring.kind, *last, owns_hidden)
+
+
+def is_mlp(module: nn.Module) -> bool:
+    """Two or three linear layers and one child without weights, apart from dropout."""
+    children = [child for child in module.children() if not is_dropout(child)]
+    others = [child for child in children if not hasattr(child, "in_features")]
+    if len(children) not in (3, 4) or len(others) != 1 or isinstance(module, (nn.Sequential, nn.ModuleList)):
+        return False
+    return has_one_input(module) and next(others[0].parameters(), None) is None
+
+
+def _recognise_activation(activation: nn.Module) -> tuple[str, Checked]:
+    probe = Probe(activation)
+    x = probe.rows(64)
+    expected = probe.run_stock(x.clone())
+    for kind in activations.KINDS:
+        if agree(activations.bias_activation(x, None, kind), expected):
+            return kind, probe.checked()
+    raise Unrecognised(f"there is no kernel for {type(activation).__name__}")
+
+
+def recognise(mlp: nn.Module) -> MlpWiring:
+    children = dict(mlp.named_children())
+    idle = tuple(name for name, child in children.items() if is_dropout(child))
+    (activation,) = [name for name, child in children.items() if name not in idle and not hasattr(child, "in_features")]
+    kind, activation_checked = _recognise_activation(children[activation])
+
+    probe = Probe(mlp)
+    x = probe.rows(next(child.in_features for child in children.values() if hasattr(child, "in_features")))  # type: ignore[arg-type]
+    probe.run_stock(x)
+    *calls, last = [call for call in probe.calls if call.child not in idle]
+    (activated,) = [call.args[0] for call in calls if call.child == activation]
+    (first,) = [call.child for call in calls if call.output is activated]
+    up = next((call.child for call in calls if call.child not in (first, activation)), None)
+
+    def wired(stand_in: Any, x: Tensor) -> Tensor:
+        hidden = getattr(stand_in, activation)(getattr(stand_in, first)(x))
+        return getattr(stand_in, last.child)(hidden if up is None else hidden * getattr(stand_in, up)(x))
+
+    probe.compare(wired, x)
+    if "dtype" in probe.names():  # the probe has seen only one
+        raise Unrecognised("its forward depends on the dtype")
+    return MlpWiring(first, activation, up, last.child, idle, kind, probe.checked(), activation_checked)
