@@ -1,5 +1,6 @@
 import os
 import random
+from contextlib import nullcontext
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads starve the other test processes
 
@@ -8,6 +9,7 @@ import torch
 
 import mmkernels
 from mmkernels.runtime import native
+from tests import null_gpu
 from tests.support.accuracy import BackEnd
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -15,6 +17,7 @@ os.environ.setdefault("MMKERNELS_VERIFY", "0")  # or the reference would stand i
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # A folder of kernel libraries built another way (sanitized, emulated, with a planted bug), and which of them to test.
 OTHER_BUILD = os.environ.get("MMKERNELS_TEST_BUILD")
+collect_ignore = [] if null_gpu.IS_ACTIVE else ["null_gpu"]
 
 
 def back_ends():
@@ -57,7 +60,7 @@ def back_end(request, monkeypatch):
     elif name.startswith("cpu/"):
         native.load(name[4:], native.FOLDER / (OTHER_BUILD or ""))
     torch.use_deterministic_algorithms(True, warn_only=True)
-    with mmkernels.backend("reference" if name == "reference" else "fused"):
+    with mmkernels.backend("reference") if name == "reference" else nullcontext():  # which keeps backward on one thread
         yield BackEnd("gpu" if name in ("cuda", "simulated") else name, "cuda" if name == "cuda" else "cpu")
     torch.use_deterministic_algorithms(False)
     native.load(default)
