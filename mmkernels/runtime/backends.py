@@ -14,6 +14,7 @@ from torch import Tensor
 from mmkernels.runtime import direct, native
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implements an op there
 _gpu_obstacles: dict[int | None, str] = {}  # by device index; empty for none
 
 

@@ -22,45 +22,15 @@ from torch.autograd import profiler
 from torch.compiler import is_compiling
 
 from mmkernels.runtime import backends, direct, native
+from mmkernels.runtime.casts import Cast, autocast_dtype, cast_down
 from mmkernels.runtime.gpu_calls import GpuCalls, Repeats
 from mmkernels.runtime.launches import first_tensor, listed
 
-Cast = Callable[[torch.dtype, Sequence[Any]], Sequence[Any]]
+__all__ = ["OPS", "Op", "autocast_dtype", "cast_down", "reference_grads"]
 
 _library = torch.library.Library("mmkernels", "DEF")
-MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implements it
 OPS: dict[str, "Op"] = {}
 _MAX_PLANS = 256
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """What autocast lowers to on this tensor's device, or None if it is off."""
-    device_type = "cuda" if tensor.is_cuda else tensor.device.type
-    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if enabled else None
-
-
-def can_autocast(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in backends.KERNEL_DTYPES
-
-
-def cast_down(dtype: torch.dtype, args: Sequence[Any]) -> list[Any]:
-    """The autocast rule of matrix products."""
-    kinds = backends.KERNEL_DTYPES
-    return [
-        arg.to(dtype) if isinstance(arg, Tensor) and arg.dtype is not dtype and arg.dtype in kinds else arg
-        for arg in args
-    ]
-
-
-def cast_to_widest(dtype: torch.dtype, args: Sequence[Any]) -> Sequence[Any]:
-    """The autocast rule of sums."""
-    return cast_down(torch.float32, args) if len({arg.dtype for arg in args if can_autocast(arg)}) > 1 else args
-
-
-def mixes_dtypes(tensor: Tensor) -> bool:
-    """Whether this tensor's kernels convert as they load, which saves autocast its launches. The GPU's do."""
-    return not tensor.is_cpu or MODULES["cpu"] == "gpu"
 
 
 @cache
@@ -253,7 +223,7 @@ class Op:
         return plan
 
     def _new_plan(self, signature: Any, device_type: str, args: Sequence[Any]) -> _Plan:
-        module = MODULES[device_type]
+        module = backends.MODULES[device_type]
         outputs = self.allocate(*args) if module == "cpu" else ()
         plan = _Plan(
             _kernel(self.package, module, self.name),

@@ -13,7 +13,9 @@ from pathlib import Path
 HERE = Path(__file__).parent
 SITE = Path(find_spec("torch").origin).parents[1]
 _HEADERS = [SITE / "nvidia/cu13/include", SITE / "triton/backends/nvidia/include"]
-_TORCH_LIBRARIES = [SITE / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")]
+_TORCH_LIBRARIES = [
+    SITE / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")
+]
 _TRITON_NEEDS = {
     "cuInit",
     "cuCtxGetLimit",
@@ -45,7 +47,14 @@ def _symbols(*arguments):
 
 
 def _compile(target, sources):
-    flags = ["-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1", *[f"-I{path}" for path in _HEADERS]]
+    flags = [
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-Wl,-Bsymbolic",
+        "-Wl,-soname,libcuda.so.1",
+        *[f"-I{path}" for path in _HEADERS],
+    ]
     subprocess.run(["cc", *flags, *sources, "-o", target, "-ldl", "-lpthread"], check=True)
 
 

@@ -21,9 +21,9 @@ KERNELS = {
     "rope": ["apply_rope", "apply_rope"],
     "inject": ["inject_forward", "inject_backward"],
     "attention": ["attention_forward", "attention_grad_q", "attention_grad_kv"],
-    "add_norm": ["add_norm_forward", "add_norm_backward"],
+    "add_norm": ["add_norm_forward", "add_norm_backward", "sum_groups"],
     "activation": ["activate", "activate"],
-    "rms_norm": ["add_norm_forward", "add_norm_backward"],
+    "rms_norm": ["add_norm_forward", "add_norm_backward", "sum_groups"],
     "gated": ["activate", "activate"],
     "dense_qkv": ["routed_forward"],
 }
@@ -79,7 +79,8 @@ def test_each_op_launches_its_kernels(name):
 
 @names
 def test_nothing_waits_for_the_gpu_or_stays_in_memory(name):
-    run = step(name)
+    # Autograd's own thread would let go of the last gradients a moment late.
+    run = torch.autograd.set_multithreading_enabled(False)(step(name))
     run()  # cuBLAS takes its workspace
     gc.collect()
     before = torch.cuda.memory_allocated()
@@ -276,3 +277,25 @@ def test_inductor_runs_the_kernels(mode):
         assert set(KERNELS["attention"] + KERNELS["rms_norm"]) <= set(counts.names)
     else:
         assert (counts.graph_launches, counts.kernels) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("function", "dtypes", "results"),
+    [
+        (mmkernels.add_layer_norm, (torch.float32, BF16, torch.float32, torch.float32), [torch.float32] * 2),
+        (mmkernels.add_layer_norm, (BF16, BF16, torch.float32, torch.float32), [BF16, torch.float32]),
+        (mmkernels.rms_norm, (BF16, torch.float32), [torch.float32]),
+        (lambda x, bias: mmkernels.bias_activation(x, bias, "gelu"), (BF16, torch.float32), [BF16]),
+    ],
+)
+def test_autocast_adds_no_cast_to_norms_and_biases(function, dtypes, results):
+    half = len(dtypes) // 2
+    inputs = [empty(33, 24, dtype=dtype) for dtype in dtypes[:half]] + [
+        empty(24, dtype=dtype) for dtype in dtypes[half:]
+    ]
+    with torch.autocast("cuda", BF16), null_gpu.count() as counts:
+        outputs = function(*inputs)
+    assert counts.launches == 1
+    assert [out.dtype for out in tree_leaves(outputs)] == results
+    with pytest.raises(TypeError, match="must have dtype"):
+        function(*inputs)

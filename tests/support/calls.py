@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import mmkernels as mm
 from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.ops.dense.op import fused_linear, fused_qkv
-from mmkernels.runtime import registry
+from mmkernels.runtime import backends
 
 
 def _qkv(x, mask, cos, sin, *weights):
@@ -74,7 +74,7 @@ CPU_ONLY = ("attention_causal", "attention_decoder")
 
 
 def make_inputs(name, device, length, dtype=torch.float32):
-    if name in CPU_ONLY and (device.startswith("cuda") or registry.MODULES["cpu"] == "gpu"):
+    if name in CPU_ONLY and (device.startswith("cuda") or backends.MODULES["cpu"] == "gpu"):
         pytest.skip("this op has no GPU kernel")
 
     def make(item):

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from mmkernels.runtime import gpu, nvrtc, registry
+from mmkernels.runtime import backends, gpu, nvrtc, registry
 from tests.support.fake_driver import FakeDriver, install_driver
 
 
@@ -119,7 +119,7 @@ def install(monkeypatch):
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda source, defines, architecture: (source, defines))
     monkeypatch.setattr(gpu, "architecture", lambda device: 90)
     monkeypatch.setattr(gpu, "multiprocessors", lambda device: 3)
-    monkeypatch.setitem(registry.MODULES, "cpu", "gpu")
+    monkeypatch.setitem(backends.MODULES, "cpu", "gpu")
     for op in registry.OPS.values():
         for name in ("_plans", "_gpu"):
             monkeypatch.setattr(op, name, getattr(op, name))  # put back after the test

@@ -18,7 +18,7 @@ def activate(
     at, real = rows.to(tl.int64) * WIDTH + cols, (rows < count) & (cols < WIDTH)
     values = tl.load(x + at, real, 0.0).to(tl.float32)
     if bias is not None:
-        values += tl.load(bias + cols, cols < WIDTH, 0.0).to(tl.float32)
+        values += tl.load(bias + cols, cols < WIDTH, 0.0).to(x.dtype.element_ty).to(tl.float32)
     square = values * values
     if KIND == "gelu":
         gate = 0.5 + 0.5 * tl.math.erf(values * 0.7071067812)

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from mmkernels.ops.activation import reference
+from mmkernels.runtime.casts import cast_down, cast_to_widest, check_one_dtype, dtypes_beside, mixes_dtypes
 from mmkernels.runtime.checks import check_rows, check_tensor
-from mmkernels.runtime.registry import Op, cast_down, cast_to_widest, reference_grads
+from mmkernels.runtime.registry import Op, reference_grads
 
 
 def bias_activation(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
     """``activation(x + bias)`` in one pass; `kind` is "gelu", "gelu_tanh", "quick_gelu" or "silu"."""
+    check_one_dtype(x, bias=bias)
     return _activation(x, bias, kind)
 
 
@@ -27,7 +29,7 @@ def activate(x: Tensor, bias: Tensor | None, up: Tensor | None, kind: str, owns_
 def _check(x: Tensor, bias: Tensor | None, kind: str) -> None:
     check_rows("x", x)
     if bias is not None:
-        check_tensor("bias", bias, x.shape[-1:], x)
+        check_tensor("bias", bias, x.shape[-1:], x, dtypes_beside(x))
     if kind not in reference.KINDS:
         raise ValueError(f"kind must be one of {', '.join(reference.KINDS)}, got {kind!r}")
 
@@ -53,7 +55,8 @@ _activation = Op(
     _check,
     lambda x, *_: x.new_empty(x.shape),
     reference.bias_activation,
-    lambda dtype, args: cast_down(args[0].dtype, args),  # the bias joins the product that x came from
+    # The bias joins the product that x came from.
+    lambda dtype, args: args if mixes_dtypes(args[0]) else cast_down(args[0].dtype, args),
 )
 _activation_backward = Op(
     __package__,
@@ -85,7 +88,9 @@ def activation_grads(
         grad, grad_up = _gated_backward(grad, x, up, kind)
         return grad, None, grad_up
     grad = _activation_backward(grad, x, bias, kind)
-    return grad, grad.sum_to_size(grad.shape[-1:]) if for_bias else None, None
+    if bias is None or not for_bias:
+        return grad, None, None
+    return grad, grad.sum(tuple(range(grad.dim() - 1)), dtype=bias.dtype) if grad.dim() > 1 else grad, None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

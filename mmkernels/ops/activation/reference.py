@@ -5,7 +5,7 @@ KINDS = ("gelu", "gelu_tanh", "quick_gelu", "silu")
 
 
 def bias_activation(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    x = x if bias is None else x + bias
+    x = x if bias is None else x + bias.to(x.dtype)
     if kind == "silu":
         return torch.nn.functional.silu(x)
     if kind == "quick_gelu":

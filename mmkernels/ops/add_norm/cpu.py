@@ -1,5 +1,8 @@
+from typing import Any
+
 from torch import Tensor
 
+from mmkernels.ops.add_norm.op import group_sums
 from mmkernels.runtime import native
 
 
@@ -10,14 +13,25 @@ def add_layer_norm(
 
 
 def add_layer_norm_backward(
-    grad_total: Tensor, grad_normed: Tensor, total: Tensor, weight: Tensor, eps: float, grad: Tensor, sums: Tensor
+    grad_normed: Tensor,
+    grad_total: Tensor | None,
+    total: Tensor,
+    weight: Tensor,
+    eps: float,
+    parameters: int,
+    grad: Tensor,
+    *parameter_grads: Tensor,
+    centers: bool = True,
 ) -> None:
-    native.call("add_norm_backward", grad_total, grad_normed, total, weight, eps, True, grad, sums)
+    sums = group_sums(total)
+    native.call("add_norm_backward", grad_total, grad_normed, total, weight, eps, centers, grad, sums)
+    for index, target in enumerate(parameter_grads):
+        target.copy_(sums[:, index].sum(0))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, normed: Tensor) -> None:
     native.call("add_norm_forward", x, None, weight, None, eps, False, None, normed)
 
 
-def rms_norm_backward(grad_normed: Tensor, x: Tensor, weight: Tensor, eps: float, grad: Tensor, sums: Tensor) -> None:
-    native.call("add_norm_backward", None, grad_normed, x, weight, eps, False, grad, sums)
+def rms_norm_backward(grad: Tensor, *rest: Any) -> None:
+    add_layer_norm_backward(grad, None, *rest, centers=False)

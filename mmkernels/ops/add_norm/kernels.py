@@ -1,5 +1,6 @@
 """A forward program takes one row. A backward program takes a group of rows and keeps its own sums for the weight and
-the bias, so there are no atomics. The add is optional, and without CENTERS the norm is RMSNorm."""
+the bias, which a second kernel adds up, so there are no atomics. The add is optional, and without CENTERS the norm is
+RMSNorm. Each tensor may have its own dtype."""
 
 import triton
 import triton.language as tl
@@ -31,7 +32,7 @@ def add_norm_forward(
         tl.store(total + at, stored, real)
     values, _ = standardize(stored.to(tl.float32), real, eps, CHANNELS, CENTERS)
     if not CENTERS:  # Llama's RMSNorm rounds here
-        values = values.to(normed.dtype.element_ty).to(tl.float32)
+        values = values.to(x.dtype.element_ty).to(tl.float32)
     values *= tl.load(weight + cols, real, 0.0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + cols, real, 0.0).to(tl.float32)
@@ -66,6 +67,21 @@ def add_norm_backward(
         if grad_total is not None:
             flow += tl.load(grad_total + at, real, 0.0).to(tl.float32)
         tl.store(grad + at, flow, real)
-    own = sums + tl.program_id(0).to(tl.int64) * (2 * CHANNELS) + cols
-    tl.store(own, grad_weight, real)
-    tl.store(own + CHANNELS, grad_bias, real)
+    if sums is not None:
+        own = sums + tl.program_id(0).to(tl.int64) * (2 * CHANNELS) + cols
+        tl.store(own, grad_weight, real)
+        tl.store(own + CHANNELS, grad_bias, real)
+
+
+@triton.jit(do_not_specialize=["groups"])
+def sum_groups(sums, groups, targets, CHANNELS: tl.constexpr, STRIP: tl.constexpr):
+    """A program takes a strip of columns of `sums`, [groups, 2, CHANNELS], for each of the one or two targets."""
+    STEP: tl.constexpr = 256
+    cols = tl.program_id(0) * STRIP + tl.arange(0, STRIP)
+    for i in tl.static_range(len(targets)):
+        total = tl.zeros((STEP, STRIP), tl.float32)
+        for first in range(0, groups, STEP):
+            rows = first + tl.arange(0, STEP)[:, None]
+            real = (rows < groups) & (cols[None, :] < CHANNELS)
+            total += tl.load(sums + (rows.to(tl.int64) * 2 + i) * CHANNELS + cols[None, :], real, 0.0)
+        tl.store(targets[i] + cols, tl.sum(total, 0), cols < CHANNELS)

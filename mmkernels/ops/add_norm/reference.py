@@ -4,7 +4,9 @@ from torch import Tensor
 
 def add_layer_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     total = x + update
-    return total, torch.nn.functional.layer_norm(total, weight.shape, weight, bias, eps)
+    dtype = torch.promote_types(total.dtype, weight.dtype)
+    bias = None if bias is None else bias.to(dtype)
+    return total, torch.nn.functional.layer_norm(total.to(dtype), weight.shape, weight.to(dtype), bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor
 from mmkernels.ops.attention import reference
 from mmkernels.ops.attention.packing import check_bounds
 from mmkernels.ops.attention.scores import prefix_scores
+from mmkernels.runtime.casts import cast_down
 from mmkernels.runtime.checks import as_int, check_limit, check_tensor
-from mmkernels.runtime.registry import Op, cast_down
+from mmkernels.runtime.registry import Op
 
 MAX_PREFIX = 16
 MAX_HEAD_DIM = 128

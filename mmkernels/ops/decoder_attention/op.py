@@ -7,8 +7,9 @@ from torch import Tensor
 
 from mmkernels.ops.attention.op import allocate, check_heads, check_saved, token_major
 from mmkernels.ops.decoder_attention import reference
+from mmkernels.runtime.casts import cast_down
 from mmkernels.runtime.checks import check_limit, check_tensor
-from mmkernels.runtime.registry import Op, cast_down
+from mmkernels.runtime.registry import Op
 
 
 def decoder_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:

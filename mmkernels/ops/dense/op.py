@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mmkernels.ops.dense import reference
 from mmkernels.runtime import backends, gemm
+from mmkernels.runtime.casts import autocast_dtype, cast_down
 from mmkernels.runtime.checks import check_rows, check_tensor
-from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
+from mmkernels.runtime.registry import Op
 
 _SMALL_WEIGHT = 2**16
 

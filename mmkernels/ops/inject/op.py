@@ -6,8 +6,9 @@ from torch import Tensor
 
 from mmkernels.ops.add_norm.op import MAX_CHANNELS, cast_for_norm
 from mmkernels.ops.inject import reference
+from mmkernels.runtime.casts import cast_to_widest
 from mmkernels.runtime.checks import check_limit, check_tensor
-from mmkernels.runtime.registry import Op, cast_to_widest
+from mmkernels.runtime.registry import Op
 
 
 def inject_prefix(
