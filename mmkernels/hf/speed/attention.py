@@ -190,11 +190,16 @@ def redirected_forward(module: nn.Module, stock: Callable[..., Any], name: str, 
     return type(module).forward(view, *args, **kwargs)
 
 
+def config_for(module: nn.Module) -> object:
+    """The config to show the module's own forward when it is run on another stand-in for `self`."""
+    if not torch.compiler.is_compiling() and is_stock_sdpa(module) and is_overridden_by(module, redirected_forward):
+        return _RedirectedConfig(module.config, PLAIN)
+    return module.config
+
+
 def interface(module: nn.Module, eager: AttentionFunction) -> AttentionFunction:
     """The attention function for a forward that takes the place of this module's own."""
-    if not torch.compiler.is_compiling() and is_stock_sdpa(module) and is_overridden_by(module, redirected_forward):
-        return _attend
-    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(module.config), eager)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config_for(module)), eager)
 
 
 def uses_interface(module: nn.Module) -> bool:
