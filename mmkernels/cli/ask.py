@@ -10,7 +10,7 @@ from mmkernels.cli import common
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a Hub name or a folder, stock or saved after mmkernels.patch")
+    parser.add_argument("model", help="a Hub name or a folder: stock, saved after mmkernels.patch, or a PEFT adapter")
     parser.add_argument("--image", nargs="+", action="extend", default=[], metavar="FILE")
     parser.add_argument("--prompt", required=True)
     parser.add_argument("--max-new-tokens", type=common.positive, default=128)
@@ -35,5 +35,6 @@ def run(arguments: argparse.Namespace) -> None:
         mmkernels.patch(model, processor, merge_window=arguments.merge_window)
     inputs = common.chat_inputs(model.to(arguments.device), processor, images, arguments.prompt)
     if target:
-        attention_map.draw(model, inputs, images[0]).save(target)
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # of a PEFT adapter
+        attention_map.draw(inner, inputs, images[0]).save(target)
     print(common.answer(model, processor, inputs, arguments.max_new_tokens))

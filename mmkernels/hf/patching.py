@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
 from mmkernels.hf import saving
-from mmkernels.hf.core.overrides import override, restore
+from mmkernels.hf.core.overrides import restore
 from mmkernels.hf.core.parts import model_type
 from mmkernels.hf.families import FAMILIES
 from mmkernels.hf.families.bare import Undescribed
@@ -209,7 +209,7 @@ def _install(model: Any, family: Family) -> Report:
     speed.install(model, family.speed, report)
     if options.labelled_loss:
         loss.install(model, report)
-    override(model, "save_pretrained", saving.save_pretrained)
+    saving.install(model)
     if not options.methods:
         return report
 
@@ -231,8 +231,6 @@ def _install(model: Any, family: Family) -> Report:
     language_model = family.language_model(base)
     if language_model is not None:
         forwards.install(model, family)
-        for part in {base, language_model} - {model}:
-            override(part, "save_pretrained", saving.save_part, family)
     if options.visual_experts:
         experts.route_attention(language_model)
         model._tp_plan = {**(model._tp_plan or {}), **_parallel_plan(model, family)}

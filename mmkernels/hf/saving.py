@@ -1,56 +1,71 @@
-"""The checkpoint format: a stock checkpoint whose config.json also holds the options.
+"""`save_pretrained` for patched models and processors. checkpoint.py describes the files."""
 
-Stock `from_pretrained` would drop the new weights and options with at most a warning. So the LLM's activation
-is saved as a sentence, which stops any loader from building the model and appears in its error. The activation's real
-name goes with the options. The config itself still loads, and so do the tokenizer and the processor.
-"""
-
-from dataclasses import asdict, fields
+import copy
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
-from mmkernels.hf.methods.forwards import STATE
+from transformers import PreTrainedModel, ProcessorMixin
+
+from mmkernels.hf import adapters, checkpoint
+from mmkernels.hf.checkpoint import Location, options_of
+from mmkernels.hf.core.overrides import override
 from mmkernels.hf.options import Options
 
-FORMAT = 1
-KEY = "mmkernels"
-GUARD = "This checkpoint was changed by mmkernels.patch. Load it with mmkernels.from_pretrained."
+
+def install(model: PreTrainedModel) -> None:
+    """Make every way of saving a patched model keep its options."""
+    override(model, "save_pretrained", _save_model)
+    if _options(model).methods:
+        for part in {model.base_model, model.get_decoder()} - {model}:
+            if isinstance(part, PreTrainedModel):
+                override(part, "save_pretrained", _refuse_part, _options(model).methods)
+    adapters.follow(model)
 
 
-def save_pretrained(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
-    options = getattr(model, STATE).current_options()
-    if not options.methods:  # the stock model, for any loader
-        return stock(*args, **kwargs)
-    config, text = vars(model.config), vars(model.config.get_text_config())
-    config[KEY] = {"format": FORMAT, "options": asdict(options), "activation": text[_guarded(text)]}
-    text[_guarded(text)] = GUARD
-    try:
-        return stock(*args, **kwargs)
-    finally:
-        text[_guarded(text)] = config.pop(KEY)["activation"]
+def _options(model: PreTrainedModel) -> Options:
+    return options_of(model) or Options()
 
 
-def save_part(part: Any, stock: Any, family: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_model(
+    model: PreTrainedModel, stock: Callable[..., None], save_directory: Location, *args: Any, **kwargs: Any
+) -> None:
+    options = _options(model)
+    if not options.methods and checkpoint.is_stock(type(model.config)):
+        return stock(save_directory, *args, **kwargs)
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return adapters.save_from_model(model, stock, save_directory, *args, **kwargs)
+
+    # A twin shares the weights but not the config, so the live one never changes, and no unguarded file is written.
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), config=copy.deepcopy(model.config))
+
+    def write_config(folder: Location) -> None:
+        del twin.config.save_pretrained
+        checkpoint.write_config(model, twin.config, options, folder)
+
+    twin.config.save_pretrained = write_config
+    return type(model).save_pretrained(twin, save_directory, *args, **kwargs)
+
+
+def _refuse_part(
+    part: PreTrainedModel, stock: Callable[..., None], methods: list[str], *args: Any, **kwargs: Any
+) -> None:
     """For the models inside a patched one, whose own checkpoints would hold no options and no guard."""
-    if methods := family.current_options().methods:
-        raise ValueError(f"this {type(part).__name__} would load without {', '.join(methods)}; save the whole model")
-    return stock(*args, **kwargs)
+    raise ValueError(f"this {type(part).__name__} would load without {', '.join(methods)}; save the whole model")
 
 
-def _guarded(text_config: dict[str, Any]) -> str:
-    return "hidden_activation" if "hidden_activation" in text_config else "hidden_act"
-
-
-def take_options(config: dict[str, Any]) -> Options:
-    """Turn a saved config back into a stock one, and return the options it held."""
-    saved = config.pop(KEY, None)
-    if saved is None:
-        return Options()
-    unknown = set(saved.get("options", ())) - {field.name for field in fields(Options)}
-    if saved.get("format") != FORMAT or unknown:
-        raise ValueError(
-            f"the checkpoint has mmkernels format {saved.get('format')} and unknown options {sorted(unknown)}, "
-            f"but this release reads format {FORMAT}; upgrade mmkernels"
-        )
-    text = config.get("text_config", config)
-    text[_guarded(text)] = saved["activation"]
-    return Options(**{**saved["options"], "merge_window": tuple(saved["options"]["merge_window"])})
+def save_processor(
+    processor: ProcessorMixin, stock: MethodType, save_directory: Location, *args: Any, **kwargs: Any
+) -> list[str]:
+    """Save a linked processor so that AutoProcessor links it again. `stock` is its stock `save_pretrained`."""
+    is_stock = checkpoint.is_stock(processor.stock_class)
+    if is_stock and not _options(processor).methods:
+        return stock(save_directory, *args, **kwargs)
+    saved = processor.to_dict() | {"auto_map": {"AutoProcessor": f"{checkpoint.STUB}.Processor"}}
+    if not is_stock:  # AutoProcessor prefers a registered class of another package to `auto_map`
+        saved["processor_class"] = checkpoint.PREFIX + saved["processor_class"]
+    twin = copy.copy(processor)
+    twin.to_dict = lambda: saved
+    checkpoint.write_stub(save_directory)
+    return stock.__func__(twin, save_directory, *args, **kwargs)

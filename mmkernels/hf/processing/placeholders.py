@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmkernels.hf import saving
 from mmkernels.hf.processing.answers import answer_mask, chat_markers
 
 LINK = "_mmkernels"  # the processor's attribute that holds the model's Family
@@ -58,6 +59,9 @@ class Patched:
             saved, pairs = self._saved_per_view(), zip(counts.num_image_tokens, counts.num_image_patches, strict=True)
             counts.num_image_tokens = [count - views * saved for count, views in pairs]
         return counts
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> list[str]:
+        return saving.save_processor(self, super().save_pretrained, *args, **kwargs)  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For data loader workers, since pickle can't find the subclass by its name."""
