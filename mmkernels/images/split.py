@@ -10,7 +10,7 @@ from mmkernels.runtime.checks import as_int
 def split_image(image: Source | Tensor, *, tile: int = 336, max_tiles: int = 12) -> tuple[Tensor, tuple[int, int]]:
     """Split an image into a global view and a grid of local tiles.
 
-    `image` is a PIL image, a path, or a uint8 CHW tensor on any device. Returns uint8
+    `image` is anything that `load_image` takes; a tensor stays on its device. Returns uint8
     ``[1 + rows*cols, 3, tile, tile]``, the global view first and then row by row, and ``(rows, cols)``. Tiles are
     padded with black at the bottom and right. An image is shrunk only if it needs more than `max_tiles`.
     """

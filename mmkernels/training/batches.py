@@ -1,24 +1,43 @@
 """Turns samples into model inputs whose labels are the answers."""
 
+import sys
+import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
+from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from mmkernels.hf.methods.prompts import IGNORED
-from mmkernels.hf.processing.answers import answer_mask, chat_markers
+from mmkernels.hf.processing.answers import Chat
+from mmkernels.hf.processing.prompt import IGNORED
 from mmkernels.images.decode import load_image
 from mmkernels.images.video import load_video
-from mmkernels.training.manifest import Sample
+from mmkernels.training.files import writing
+from mmkernels.training.manifest import list_problems
+from mmkernels.training.records import Sample
+
+SKIP_ADVICE = "Pass --skip-bad-records to train without bad records"
+_PACE_SECONDS = 5  # of checking, after which the pace shows whether all samples can be checked in time
 
 
 class Collator:
-    def __init__(self, processor: Any, placeholder_ids: Sequence[int], max_length: int, frames: int = 30) -> None:
-        self.processor, self.max_length, self.frames = processor, max_length, frames
-        self.placeholder_ids, self.markers = torch.tensor(placeholder_ids), chat_markers(processor)
+    """With `as_format_1`, blanks that begin an answer count as prompt, as a run of that format had it."""
+
+    def __init__(
+        self,
+        processor: Any,
+        placeholder_ids: Sequence[int],
+        max_length: int,
+        frames: int = 30,
+        as_format_1: bool = False,
+    ) -> None:
+        self.processor, self.max_length, self.frames, self.as_format_1 = processor, max_length, frames, as_format_1
+        self.placeholder_ids, self.chat = torch.tensor(placeholder_ids), Chat(processor)
         self.control_tokens = [
             str(token) for token in processor.tokenizer.added_tokens_decoder.values() if token.special
         ]
@@ -41,28 +60,41 @@ class Collator:
         has_bos = tokenizer.bos_token is not None and texts[0].startswith(tokenizer.bos_token)
         options = {"padding": True, "padding_side": "right", "add_special_tokens": not has_bos, "return_tensors": "pt"}
         inputs = dict(self.processor(text=list(texts), **media, **options))
-        ids = inputs["input_ids"]
-        answers = torch.tensor([answer_mask(tokenizer, row, self.markers) for row in ids.tolist()]) & (
-            inputs["attention_mask"] != 0
-        )
-        for sample, row, answer in zip(samples, ids, answers, strict=True):
-            self._check_row(sample, row, answer)
+        ids, real = inputs["input_ids"], inputs["attention_mask"] != 0
+        answers = torch.zeros_like(real)
+        for row, (sample, text) in enumerate(zip(samples, texts, strict=True)):
+            answers[row, real[row]] = self._answers(ids[row, real[row]].tolist(), text)
+            self._check_row(sample, ids[row], answers[row])
+        if "prompt_mask" in inputs:
+            inputs["prompt_mask"] = real & ~answers
         return inputs | {"labels": ids.masked_fill(~answers, IGNORED)}
 
+    def _answers(self, ids: list[int], text: str) -> Tensor:
+        answers = self.chat.read(ids, self.chat.structure(text)).answers
+        for index in range(1, len(ids)) if self.as_format_1 else ():
+            answers[index] &= answers[index - 1] or bool(self.chat.piece(ids[index]))
+        return torch.from_numpy(answers)
+
+    def text_problem(self, sample: Sample) -> str | None:
+        for part in (part for message in sample.messages for part in message["content"] if "text" in part):
+            for token in self.control_tokens:
+                if token in part["text"]:
+                    return f"{sample.where}: the text holds {token}, which the tokenizer would read as a control token"
+        return None
+
     def _load(self, sample: Sample) -> tuple[str, list[Any], list[Any]]:
+        if problem := self.text_problem(sample):
+            raise ValueError(problem)
         try:
-            for part in (part for message in sample.messages for part in message["content"]):
-                for token in self.control_tokens:
-                    if token in part.get("text", ""):
-                        raise ValueError(f"the text holds {token}, which the tokenizer would read as a control token")
             images = [load_image(image) for image in sample.images]
             clips = [load_video(video, self.frames) for video in sample.videos]
             videos = [np.stack([np.asarray(frame.resize(frames[0].size)) for frame in frames]) for frames in clips]
-        except (ValueError, OSError) as error:
+            self.chat.remember(self.processor.apply_chat_template, sample.messages)
+            return self.processor.apply_chat_template(sample.messages), images, videos
+        except (ValueError, OSError, TemplateError) as error:
             raise ValueError(f"{sample.where}: {error}") from error
-        return self.processor.apply_chat_template(sample.messages), images, videos
 
-    def _check_row(self, sample: Sample, ids: torch.Tensor, answer: torch.Tensor) -> None:
+    def _check_row(self, sample: Sample, ids: Tensor, answer: Tensor) -> None:
         found, wanted = int((answer[1:] & ~answer[:-1]).sum()), len(sample.messages) // 2
         advice = f"max_length {self.max_length}; raise it, or use fewer tiles or a larger merge_window"
         if found != wanted:
@@ -75,19 +107,69 @@ class Collator:
             raise ValueError(f"{sample.where}: no answer token is within {advice}")
 
     def inspect(self, samples: Sequence[Sample]) -> tuple[bool, str | None]:
-        """Whether the sample is cut, and what is wrong with it."""
+        """Whether the one sample is cut, and what is wrong with it."""
         try:
             return self._encode(samples)["input_ids"].shape[1] > self.max_length, None
         except ValueError as error:
             return False, str(error) if samples[0].where in str(error) else f"{samples[0].where}: {error}"
 
 
-def check_samples(samples: Sequence[Sample], collator: Collator, workers: int = 0) -> int:
-    """Encode every sample once, so that a bad one stops the run before it starts. Returns how many are cut short."""
+class CheckingCollator:
+    """Names the bad samples that turn up during training. With a file to list them in, it leaves them out."""
+
+    def __init__(self, collator: Collator, spares: Sequence[Sample], skipped: Path | None) -> None:
+        self.collator, self.spares, self.skipped = collator, spares, skipped
+
+    def __call__(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        try:
+            return self.collator(samples)
+        except ValueError:
+            verdicts = [self.collator.inspect([sample])[1] for sample in samples]
+            if not (problems := [problem for problem in verdicts if problem]):
+                raise
+        if self.skipped is None:
+            raise ValueError(f"{list_problems(problems)}\n{SKIP_ADVICE}; the run then resumes from its last checkpoint")
+        with writing(self.skipped), self.skipped.open("a", encoding="utf-8") as file:
+            for problem in problems:
+                print(problem, file=file)
+                print(f"Skipped {problem}", file=sys.stderr)
+        if good := [sample for sample, problem in zip(samples, verdicts, strict=True) if not problem]:
+            return self.collator(good)
+        for spare in self.spares:  # every rank must take the step
+            if not self.collator.inspect([spare])[1]:
+                return self.collator([spare])
+        raise ValueError(f"every record is bad, such as {problems[0]}")
+
+
+class Findings(NamedTuple):
+    checked: int
+    cut: int  # the number that are longer than max_length
+    problems: dict[int, str]  # by index
+
+
+def find_bad_samples(
+    samples: Sequence[Sample], collator: Collator, workers: int = 0, seconds: float | None = None
+) -> Findings:
+    """Encode each sample once. If all would take more than `seconds`, stop after a few."""
     loader: Any = DataLoader(samples, collate_fn=collator.inspect, num_workers=workers)  # type: ignore[arg-type]
-    cut = 0
+    checked, cut, problems, started = 0, 0, {}, None
     for is_cut, problem in tqdm(loader, desc="Checking samples", leave=False):
         if problem:
-            raise ValueError(problem)
-        cut += is_cut
-    return cut
+            problems[checked] = problem
+        checked, cut, started = checked + 1, cut + is_cut, started or time.monotonic()
+        elapsed = time.monotonic() - started
+        if (
+            seconds is not None
+            and elapsed >= min(_PACE_SECONDS, seconds)
+            and elapsed * len(samples) >= seconds * checked
+        ):
+            break
+    return Findings(checked, cut, problems)
+
+
+def check_samples(samples: Sequence[Sample], collator: Collator, workers: int = 0) -> int:
+    """Raises a ValueError that lists all samples that can't be encoded. Returns how many are cut short."""
+    found = find_bad_samples(samples, collator, workers)
+    if found.problems:
+        raise ValueError(list_problems(list(found.problems.values())))
+    return found.cut

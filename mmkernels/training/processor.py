@@ -9,7 +9,7 @@ from transformers import BatchFeature, ProcessorMixin
 
 from mmkernels.images.decode import as_pixels
 from mmkernels.images.split import resize, split_image
-from mmkernels.images.video import check_frames, load_video
+from mmkernels.images.video import check_frames, is_still, load_video
 
 IMAGE, VIDEO = "<image>", "<video>"
 # Put in front of a language model's own chat template, which expects each message's content as one string.
@@ -38,13 +38,8 @@ def _videos(nested: Any) -> list[Any]:
     """A video is a file, an array or a list of frames, so only lists of those are unpacked."""
     if not isinstance(nested, (list, tuple)):
         return [] if nested is None else [nested]
-    is_frames = nested and all(not isinstance(item, (list, tuple)) and getattr(item, "ndim", 3) == 3 for item in nested)
+    is_frames = nested and all(not isinstance(item, (list, tuple)) and is_still(item) for item in nested)
     return [nested] if is_frames else [video for part in nested for video in _videos(part)]
-
-
-def _pixels(image: Any) -> Tensor:
-    is_array = not isinstance(image, Tensor) and hasattr(image, "ndim")
-    return as_pixels(torch.tensor(image).permute(2, 0, 1) if is_array else image)
 
 
 class ReferenceProcessor(ProcessorMixin):
@@ -72,13 +67,13 @@ class ReferenceProcessor(ProcessorMixin):
 
     def _image_views(self, image: Any) -> Tensor:
         if self.max_tiles == 0:
-            return self._frame_views([image])
-        return split_image(_pixels(image), tile=self.tile, max_tiles=self.max_tiles)[0]
+            return resize(as_pixels(image), self.tile, self.tile)[None]
+        return split_image(as_pixels(image), tile=self.tile, max_tiles=self.max_tiles)[0]
 
     def _frame_views(self, video: Any) -> Tensor:
-        frames = video if hasattr(video, "__len__") and not isinstance(video, str) else load_video(video)
+        frames = video if isinstance(video, Tensor) else load_video(video)
         check_frames(len(frames))
-        return torch.stack([resize(_pixels(frame), self.tile, self.tile) for frame in frames])
+        return torch.stack([resize(as_pixels(frame), self.tile, self.tile) for frame in frames])
 
     def __call__(
         self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any

@@ -1,181 +1,170 @@
-"""Runs a recipe's stages in an output folder, and picks up where an interrupted run stopped.
+"""Runs a recipe's stages in an output folder, and picks up where an interrupted run stopped."""
 
-recipe.json          the recipe, which a resumed run must repeat
-log.jsonl            losses, step times and peak memory
-1-align/             a stage: checkpoint-N/ while it runs, then model/
-model/               the last stage's result; its presence means the run is finished
-"""
-
-import json
-import random
-import shutil
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from accelerate import PartialState
-from transformers import TrainingArguments, set_seed
+from accelerate.utils import broadcast_object_list
 
-from mmkernels.hf import from_pretrained, patch
 from mmkernels.hf.methods.forwards import STATE
-from mmkernels.training.assemble import assemble
-from mmkernels.training.batches import Collator, check_samples
-from mmkernels.training.manifest import Sample, read_manifest
-from mmkernels.training.recipe import Recipe, Stage
+from mmkernels.training.arguments import check_optimizer, check_trainer, stage_arguments
+from mmkernels.training.batches import CheckingCollator, Collator
+from mmkernels.training.data import Data
+from mmkernels.training.files import atomically
+from mmkernels.training.folder import BAD_RECORDS, DATA_CACHE, LOG, Run, choose_run, finish, hold
+from mmkernels.training.recipe import Recipe, check_values
 from mmkernels.training.stages import check_stage, select_weights
-from mmkernels.training.trainer import COMPLETE, StageTrainer
+from mmkernels.training.start import load_start
+from mmkernels.training.trainer import StageTrainer
 
-Split = tuple[list[Sample], list[Sample]]
+T = TypeVar("T")
 
 
-def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False) -> Path:
-    """Returns the folder of the trained model, for `mmkernels.from_pretrained`."""
+def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False, skip_bad_records: bool = False) -> Path:
+    """Returns the folder of the trained model, for `mmkernels.from_pretrained`.
+
+    Args:
+        recipe: What to train, and on what.
+        output: A new or empty folder, or that of an unfinished run of this recipe, which is then resumed.
+        overwrite: Replace another run in `output`, once this one has finished.
+        skip_bad_records: Leave out the records that can't be used, and list them in bad_records.txt.
+    """
     output = Path(output)
-    is_fresh = _check_output(recipe, output, overwrite)
-    splits = _read_data(recipe)
-    folders = [output / f"{number}-{stage.name}" for number, stage in enumerate(recipe.stages, 1)]
-    results = [folder / "model" for folder in folders[:-1]] + [output / "model"]
-    arguments = [
-        _arguments(recipe, stage, folder, bool(splits[stage.data][1]))
-        for stage, folder in zip(recipe.stages, folders, strict=True)
-    ]
-    ranks = PartialState()
+    arguments = stage_arguments(recipe, recipe.stages[0], output, evaluates=True)  # this also joins the ranks
+    read_data = cache(lambda as_format_1: Data(recipe, output / DATA_CACHE, as_format_1))
 
-    first = 0 if is_fresh else next(index for index, result in enumerate(results) if not result.exists())
-    checkpoint = None if is_fresh else _last_checkpoint(folders[first])
-    model, processor = _start(recipe, checkpoint or (results[first - 1] if first else None))
+    def choose() -> tuple[Run, bool]:
+        def has_same_data(run: Run) -> bool:
+            data = read_data(run.is_format_1)
+            if data.problems() and not skip_bad_records:
+                data.refuse(data.problems())
+            return run.state.get("data") in (None, data.fingerprints())
+
+        return choose_run(output, recipe, overwrite, has_same_data)
+
+    with hold(output) if PartialState().is_main_process else nullcontext():
+        run, resumes = _on_main(choose)
+        as_format_1 = resumes and run.is_format_1
+        if not as_format_1:  # such a run may have begun with values that had no effect
+            _check_settings(recipe)
+        first, checkpoint, saved = run.progress() if resumes else (0, None, None)
+        model, processor = load_start(recipe, saved)
+        collator = _collator(recipe, model, processor, arguments, as_format_1)
+
+        def check_data() -> Run:
+            data = read_data(as_format_1)
+            problems = data.problems()
+            if not resumes:
+                problems += data.check(collator, arguments.dataloader_num_workers, every_sample=False)
+            if problems and not skip_bad_records:
+                data.refuse(problems)
+            if resumes:
+                run.note({"data": data.fingerprints()})
+            else:
+                _begin(run, recipe, data, problems)
+            return run
+
+        run = _on_main(check_data)
+        data = read_data(as_format_1)
+        data.skipped = run.state.get("skipped", {})
+        for index in range(first, len(recipe.stages)):
+            if index > first:  # a clean model, exactly as a resumed run would get it
+                del model
+                model, checkpoint = load_start(recipe, run.results[index - 1])[0], None
+            _train_stage(recipe, index, run, model, collator, data, checkpoint, skip_bad_records)
+        return _on_main(lambda: finish(output, run))
+
+
+def check(recipe: Recipe, output: str | Path) -> None:
+    """Check the recipe and encode every record, without training. Raises a ValueError that lists all bad records.
+
+    Args:
+        recipe: What to check.
+        output: The folder that the run will use, where large data is kept for it.
+    """
+    output = Path(output)
+    arguments = stage_arguments(recipe, recipe.stages[0], output, evaluates=True)
+    _check_settings(recipe)
+    with hold(output):
+        collator = _collator(recipe, *load_start(recipe, None), arguments, as_format_1=False)
+        data = Data(recipe, output / DATA_CACHE, as_format_1=False)
+        if problems := data.problems() + data.check(collator, arguments.dataloader_num_workers, every_sample=True):
+            data.refuse(problems)
+
+
+def _on_main(function: Callable[[], T]) -> T:
+    """Run on the main rank alone. Every rank gets the result, or the error."""
+    ranks, outcome = PartialState(), [None]
+    if ranks.num_processes == 1:
+        return function()
+    if ranks.is_main_process:
+        try:
+            outcome = [function()]
+        except (ValueError, OSError, ImportError):
+            broadcast_object_list(outcome)
+            raise
+    if (result := broadcast_object_list(outcome)[0]) is None:
+        raise ValueError("the main process stopped; see its message")
+    return result
+
+
+def _check_settings(recipe: Recipe) -> None:
+    check_values(recipe)
+    check_trainer(recipe.trainer, evaluates=bool(recipe.eval_data or recipe.holdout))
+
+
+def _collator(recipe: Recipe, model: Any, processor: Any, arguments: Any, as_format_1: bool) -> Collator:
+    """Also checks that every stage can run on this model."""
     for stage in recipe.stages:
         check_stage(model, stage)
+    check_optimizer(arguments, model)
     family = getattr(model, STATE)
-    collator = Collator(processor, [family.token_id(name) for name in family.inputs], recipe.max_length, recipe.frames)
-    samples = list({sample.where: sample for split in splits.values() for part in split for sample in part}.values())
-    own = samples[ranks.process_index :: ranks.num_processes]
-    if cut := check_samples(own, collator, arguments[0].dataloader_num_workers):
-        print(
-            f"{cut} of {len(own)} samples are longer than max_length {recipe.max_length} and lose the end of their text"
-        )
-
-    ranks.wait_for_everyone()  # nothing was deleted or written before every rank's checks passed
-    if is_fresh and ranks.is_main_process:
-        _clear(output)
-        (output / "recipe.json").write_text(json.dumps(asdict(recipe), indent=2))
-    ranks.wait_for_everyone()
-
-    for index in range(first, len(folders)):
-        stage, (training, held_out) = recipe.stages[index], splits[recipe.stages[index].data]
-        ranks.print(f"Stage {index + 1} of {len(folders)}, {stage.name}: {', '.join(stage.train)}")
-        select_weights(model, stage)
-        data = {"train_dataset": training, "eval_dataset": held_out or None, "data_collator": collator}
-        trainer = StageTrainer(
-            stage, output / "log.jsonl", model=model, args=arguments[index], processing_class=processor, **data
-        )
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint and index == first else None)
-        if held_out:
-            trainer.evaluate()
-        trainer.save_model(str(folders[index] / "partial"))
-        ranks.wait_for_everyone()
-        if ranks.is_main_process:
-            (folders[index] / "partial").rename(results[index])
-            for old in folders[index].glob("checkpoint-*"):
-                shutil.rmtree(old)
-        ranks.wait_for_everyone()
-        if index + 1 < len(folders):  # a clean model, exactly as a resumed run would get it
-            del trainer, model
-            model, _ = _start(recipe, results[index])
-    return results[-1]
+    placeholder_ids = [family.token_id(name) for name in family.inputs]
+    return Collator(processor, placeholder_ids, recipe.max_length, recipe.frames, as_format_1)
 
 
-def _check_output(recipe: Recipe, output: Path, overwrite: bool) -> bool:
-    """Whether the run starts from the beginning."""
-    saved = output / "recipe.json"
-    if not saved.exists():
-        if output.exists() and any(output.iterdir()):
-            raise ValueError(f"{output} holds files that are not a training run; choose an empty folder")
-        return True
-    if not overwrite and (output / "model").exists():
-        raise ValueError(f"{output} holds a finished run; choose another folder, or pass --overwrite")
-    if not overwrite and json.loads(saved.read_bytes()) != json.loads(json.dumps(asdict(recipe))):
-        raise ValueError(f"{output} holds an unfinished run of another recipe; repeat that one, or pass --overwrite")
-    return overwrite
+def _begin(run: Run, recipe: Recipe, data: Data, problems: list[str]) -> None:
+    for stage in recipe.stages:
+        data.split(stage)  # raises if no record is left
+    run.begin(recipe, {"data": data.fingerprints(), "skipped": data.skipped})
+    if problems:
+        with atomically(run.folder / BAD_RECORDS) as file:
+            file.writelines(f"{problem}\n".encode(errors="backslashreplace") for problem in problems)
+        print(f"Skipping {len(problems):,} bad records, which {run.folder / BAD_RECORDS} lists")
 
 
-def _clear(output: Path) -> None:
-    """Deletes only what an earlier run wrote."""
-    output.mkdir(parents=True, exist_ok=True)
-    if (saved := output / "recipe.json").exists():
-        stages = json.loads(saved.read_bytes())["stages"]
-        names = {"model", *(f"{number}-{stage['name']}" for number, stage in enumerate(stages, 1))}
-        for folder in output.iterdir():
-            if folder.name in names:
-                shutil.rmtree(folder)
-        (output / "log.jsonl").unlink(missing_ok=True)
-
-
-def _read_data(recipe: Recipe) -> dict[str | None, Split]:
-    """The training and held-out samples for each stage's `data`."""
-    given = recipe.eval_data and read_manifest(recipe.eval_data, recipe.media_root)
-    splits = {}
-    for key in {stage.data for stage in recipe.stages}:
-        if (path := key or recipe.data) is None:
-            raise ValueError("there is no training data; set `data` in the recipe or pass --data")
-        samples = read_manifest(path, recipe.media_root)
-        random.Random(recipe.seed).shuffle(samples)
-        count = (
-            0 if given or not recipe.holdout else min(max(round(recipe.holdout * len(samples)), 1), len(samples) - 1)
-        )
-        splits[key] = samples[count:], given or samples[:count]
-    return splits
-
-
-def _start(recipe: Recipe, saved: Path | None) -> tuple[Any, Any]:
-    set_seed(recipe.seed)
-    if saved is None and recipe.start in (None, "tiny", "paper"):
-        model, processor = assemble(recipe.start, **recipe.model)
-    elif saved is None and recipe.model:
-        raise ValueError(f"[model] describes a new model, so it can't be combined with start = {recipe.start!r}")
-    else:
-        model, processor = from_pretrained(saved or str(recipe.start), dtype=torch.float32)
-    if processor is None:
-        raise ValueError(f"{recipe.start} has no processor files")
-    patch(model, processor, **{"labelled_loss": True, **recipe.patch})
-    return model, processor
-
-
-def _last_checkpoint(folder: Path) -> Path | None:
-    complete = [marker.parent for marker in folder.glob(f"checkpoint-*/{COMPLETE}")]
-    return max(complete, key=lambda path: int(path.name.removeprefix("checkpoint-")), default=None)
-
-
-def _arguments(recipe: Recipe, stage: Stage, folder: Path, evaluates: bool) -> Any:
-    has_gpu = torch.cuda.is_available()
-    defaults = {
-        "per_device_train_batch_size": 4,
-        "per_device_eval_batch_size": 4,
-        "lr_scheduler_type": "cosine",
-        "warmup_steps": 0.03,
-        "bf16": has_gpu,
-        "use_cpu": not has_gpu,
-        "dataloader_num_workers": 4 * has_gpu,
-        "logging_steps": 10,
-        "save_steps": 500,
-        "save_total_limit": 2,  # the older one covers a kill while the newer is being written
-        "eval_strategy": "steps" if evaluates else "no",
-        "eval_steps": 500,
-        "ddp_find_unused_parameters": True,  # a tower has weights that no stage reaches
-        "report_to": "none",
-    }
-    fixed = {
-        "remove_unused_columns": False,
-        "prediction_loss_only": True,
-        "label_names": ["labels"],
-        "seed": recipe.seed,
-    }
-    schedule = {"learning_rate": stage.learning_rate, "num_train_epochs": stage.epochs, "max_steps": stage.steps}
-    try:
-        arguments = TrainingArguments(str(folder), **{**defaults, **recipe.trainer, **fixed, **schedule})
-    except TypeError as error:
-        raise ValueError(f"[trainer]: {error}") from error
-    if arguments.n_gpu > 1:
-        raise ValueError("for several GPUs, launch with torchrun or accelerate; for one, set CUDA_VISIBLE_DEVICES")
-    return arguments
+def _train_stage(
+    recipe: Recipe,
+    index: int,
+    run: Run,
+    model: Any,
+    collator: Collator,
+    data: Data,
+    checkpoint: Path | None,
+    skip_bad_records: bool,
+) -> None:
+    stage = recipe.stages[index]
+    training, held_out = data.split(stage)
+    arguments = stage_arguments(recipe, stage, run.stage_folders[index], evaluates=bool(held_out))
+    resumed = f", from {checkpoint.name}" if checkpoint else ""
+    PartialState().print(f"Stage {index + 1} of {len(recipe.stages)}, {stage.name}: {', '.join(stage.train)}{resumed}")
+    select_weights(model, stage)
+    trainer = StageTrainer(
+        stage,
+        run.folder / LOG,
+        model=model,
+        args=arguments,
+        processing_class=collator.processor,
+        train_dataset=training,
+        eval_dataset=held_out or None,
+        data_collator=CheckingCollator(collator, training, run.folder / BAD_RECORDS if skip_bad_records else None),
+    )
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    if not trainer.state.global_step:
+        raise ValueError(f"stage {stage.name!r} took no step: its {len(training)} samples don't fill a batch")
+    if held_out:
+        trainer.evaluate()
+    trainer.save_result(run.results[index])

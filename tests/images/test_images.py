@@ -12,7 +12,7 @@ def write_video(path, count, size=(32, 24)):
     av = pytest.importorskip("av")
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate=10)
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for index in range(count):
             container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", size, (8 * index,) * 3))))
         container.mux(stream.encode())
