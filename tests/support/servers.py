@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
@@ -50,7 +51,10 @@ def ask(address, model, image, question, **settings):
     body = {"model": str(model), "messages": [{"role": "user", "content": content}], "temperature": 0, **settings}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{address}/v1/chat/completions", json.dumps(body).encode(), headers)
-    return json.load(_OPENER.open(request, timeout=300))
+    try:
+        return json.load(_OPENER.open(request, timeout=300))
+    except urllib.error.HTTPError as error:
+        raise AssertionError(error.read().decode()) from error
 
 
 def not_letters(processor, vocabulary):
