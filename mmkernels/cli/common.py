@@ -47,19 +47,21 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default=default, help="default: a GPU if there is one")
 
 
-def chat_inputs(model: Any, processor: Any, images: Sequence[Any], prompt: str) -> Any:
+def chat_inputs(model: Any, processor: Any, images: Sequence[Any], prompt: str, batch_size: int = 1) -> Any:
+    """`processor` may be a tokenizer, for a model that takes only text."""
     if not getattr(processor, "chat_template", None):
         raise ValueError("the model has no processor with a chat template")
-    for token in processor.tokenizer.added_tokens_decoder.values():
+    tokenizer = getattr(processor, "tokenizer", processor)
+    for token in tokenizer.added_tokens_decoder.values():
         if token.special and str(token) in prompt:
             raise ValueError(f"the prompt holds {token}, which the model would read as a control token")
-    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    conversations = [[{"role": "user", "content": prompt if tokenizer is processor else parts}]] * batch_size
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return processor.apply_chat_template([{"role": "user", "content": content}], **options).to(
-        model.device, model.dtype
-    )
+    inputs = processor.apply_chat_template(conversations, **options)
+    return inputs.to(model.device) if tokenizer is processor else inputs.to(model.device, model.dtype)
 
 
 def answer(model: Any, processor: Any, inputs: Any, max_new_tokens: int, **options: Any) -> str:
     ids = model.generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens, **options)
-    return processor.tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+    return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()

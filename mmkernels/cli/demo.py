@@ -1,19 +1,18 @@
 """Run a real model on a photo: stock, patched with the same maths, and with the papers' methods on."""
 
 import argparse
-import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import mmkernels
 from mmkernels.cli import common
+from mmkernels.cli.measure import TokenClock
+from mmkernels.cli.workload import PHOTO, PHOTO_EDGE, PROMPT
 from mmkernels.runtime.memory import with_peak_memory
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PHOTO = Path(__file__).with_name("astronaut.jpg")  # Eileen Collins, by NASA; public domain
 ROWS: dict[str, dict[str, Any] | None] = {
     "stock": None,
     "patched, same maths (fused attention, visual experts)": {"visual_experts": True},
@@ -24,7 +23,7 @@ HEADER = ("model", "answer", "logit error", "visual tokens", "first token", "pea
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", default=PHOTO, help="default: a NASA portrait of Eileen Collins")
-    parser.add_argument("--prompt", default="What is this person wearing?")
+    parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--offline", action="store_true", help="use a small random model; needs no download")
     parser.add_argument("--max-new-tokens", type=common.positive, default=24)
     common.add_device(parser)
@@ -38,22 +37,8 @@ def _load(offline: bool) -> tuple[Any, Any]:
     if offline:
         torch.manual_seed(0)
         return assemble("tiny")
-    # Up to 5 views, not the default 17, so that a laptop is done in a minute.
-    processor = AutoProcessor.from_pretrained(MODEL, size={"longest_edge": 1024})
+    processor = AutoProcessor.from_pretrained(MODEL, size={"longest_edge": PHOTO_EDGE})
     return AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32), processor
-
-
-class _Clock:
-    """A streamer for generate(), which gives it the prompt and then each token on the host."""
-
-    def __init__(self) -> None:
-        self.times = [time.perf_counter()]
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        self.first_token = self.times[2] - self.times[0]
 
 
 def _kernels(ran: Counter[tuple[str, str]]) -> str:
@@ -77,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         with mmkernels.trace() as ran:  # this pass also warms up the timed one
             logits, peak = with_peak_memory(lambda: model(**inputs, logits_to_keep=1).logits, model.device)  # noqa: B023
         stock_logits = logits if stock_logits is None else stock_logits
-        clock = _Clock()
+        clock = TokenClock()
         text = common.answer(model, processor, inputs, arguments.max_new_tokens, streamer=clock)
         weights = sum(weight.nbytes for weight in model.parameters())
         rows.append(
