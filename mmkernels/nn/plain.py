@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 from mmkernels.ops import routes
 from mmkernels.ops.dense.op import dense_qkv, linear
+from mmkernels.runtime.casts import autocast_dtype
 from mmkernels.runtime.private_torch import has_hooks
+
+LinearWeights = tuple[Tensor, Tensor | None]  # and the bias
 
 
 def _torch_forward(kind: type[nn.Module]) -> object:
@@ -44,7 +47,7 @@ def is_unhooked(layer: nn.Module) -> bool:
     return (forward is None or getattr(forward, "func", None) is fast_linear) and not has_hooks(layer)
 
 
-def plain_weights(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> tuple[Tensor, Tensor | None] | None:
+def plain_weights(layer: nn.Module, kind: type[nn.Module] = nn.Linear) -> LinearWeights | None:
     """The weight and the bias, or None if the layer must be called."""
     if type(layer) is kind and kind.forward is _FORWARDS[kind] and is_unhooked(layer):
         own = layer._parameters
@@ -63,8 +66,11 @@ def call_linear(layer: Any, x: Tensor) -> Tensor:
     return layer(x) if weights is None else linear(x, *weights)
 
 
-def project_qkv(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
-    """Three layers on one ``[B, T, K]`` input. On a GPU they stay with cuBLAS unless a tuned table says otherwise."""
+def project_qkv(x: Tensor, layers: Sequence[Any], in_rows: bool = False) -> Sequence[Tensor]:
+    """Three layers on one ``[B, T, K]`` input. On a GPU they stay with cuBLAS unless a tuned table says otherwise.
+
+    With `in_rows` the results may be ``[B * T, N]``, which saves autograd two views for each.
+    """
     q, k, v = plain_weights(layers[0]), plain_weights(layers[1]), plain_weights(layers[2])
     if q is None or k is None or v is None:
         return [layer(x) for layer in layers]
@@ -72,6 +78,10 @@ def project_qkv(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
     trains = torch.is_grad_enabled() and (x.requires_grad or q[0].requires_grad)
     if x.is_cpu or routes.dense_qkv_wins(x, (q[0].shape[0], k[0].shape[0], v[0].shape[0]), trains):
         return dense_qkv(x, weights, (q[1], k[1], v[1]))
+    if in_rows:
+        x = x.reshape(-1, x.shape[2])
+    if (dtype := autocast_dtype(x)) is not None and x.dtype is torch.float32:
+        x = x.to(dtype)  # once, not in each product
     return nn.functional.linear(x, *q), nn.functional.linear(x, *k), nn.functional.linear(x, *v)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from mmkernels.hf.core.private_accelerate import WRAPPED_FORWARD, has_device_hook
-from mmkernels.runtime.private_torch import pass_through
+from mmkernels.runtime.private_torch import is_compiled, pass_through
 
 Result = TypeVar("Result")
 _LIBRARIES = ("transformers.", "torch.nn.", "kernels._internals.")  # transformers decorates its layers with the last
@@ -98,6 +98,12 @@ def _call_by_keyword(
 
 def is_override(value: object) -> bool:
     return type(value) is Override
+
+
+def wiring_of(module: nn.Module, function: Callable[..., Any]) -> Any:
+    """The extra argument that `function` was given, if calling the module leads straight to that override."""
+    own = module.__dict__.get("forward")
+    return own.args[2] if type(own) is Override and own.func is function and not is_compiled(module) else None
 
 
 def is_overridden_by(module: nn.Module, function: Callable[..., Any]) -> bool:

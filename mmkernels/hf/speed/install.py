@@ -12,7 +12,7 @@ from mmkernels.hf.core.overrides import has_stock_forward, override
 from mmkernels.hf.core.private_transformers import attention_name
 from mmkernels.hf.core.probe import Unrecognised, probing
 from mmkernels.hf.report import Report
-from mmkernels.hf.speed import attention, layers, linear, mlps, norms, replay, tower_attention
+from mmkernels.hf.speed import attention, layer_check, layers, linear, mlps, norms, replay, tower_attention
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import backends
 
@@ -98,11 +98,11 @@ class _Installer:
         # From the leanest form to the one that fits every module.
         forms: list[tuple[Callable[[nn.Module], object], Callable[..., object]]] = (
             [
-                (tower_attention.recognise_packed, tower_attention.packed_forward),
+                (tower_attention.recognise_packed, tower_attention.forward),
                 (tower_attention.check_packed_route, attention.redirected_forward),
             ]
             if is_packed
-            else [(tower_attention.recognise_plain, tower_attention.plain_forward)]
+            else [(tower_attention.recognise_plain, tower_attention.forward)]
         )
         for check, forward in forms:
             try:
@@ -118,7 +118,7 @@ class _Installer:
     def loops(self) -> None:
         for owner in self.modules:
             for name, child in owner.named_children():
-                if isinstance(child, nn.ModuleList) and len(child) > 1 and layers.is_layer(child[0]):
+                if isinstance(child, nn.ModuleList) and len(child) > 1 and layer_check.is_layer(child[0]):
                     try:
                         override(owner, "forward", layers.loop_forward, name, layers.check_loop(owner))
                     except Unrecognised:  # its layers are still fused, one by one
@@ -160,7 +160,7 @@ def install(model: nn.Module, speed: Speed, report: Report) -> None:
     if "norm" in speed.kernels:
         installer.replace("fused {} of {} RMSNorms", installer.find(norms.is_rms_norm), norms.recognise, norms.forward)
         summary = "fused residual adds and LayerNorms in {} of {} layers"
-        installer.replace(summary, installer.find(layers.is_layer), layers.recognise_layer, layers.layer_forward)
+        installer.replace(summary, installer.find(layer_check.is_layer), layer_check.recognise, layers.forward)
         installer.loops()
     if "linear" in speed.kernels:
         found = installer.find(lambda module: type(module) is nn.Linear)

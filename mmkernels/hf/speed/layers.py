@@ -1,5 +1,8 @@
 """A fused forward for pre-LayerNorm transformer layers: each residual add and the norm after it are one pass.
 
+Where all of a layer's parts are plain, it runs on their weights without calling them. On a GPU it is otherwise left
+stock, since ops that are called one by one cost the host more than they save.
+
 The add that ends a layer is followed by the next layer's norm. The module that loops over the layers sets up that
 handover, when nothing can come between two of them.
 """
@@ -9,36 +12,24 @@ import inspect
 import threading
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mmkernels.hf.core.hooks import has_foreign_hooks
-from mmkernels.hf.core.overrides import Override, has_stock_forward
-from mmkernels.hf.core.probe import Call, Checked, Probe, Unrecognised, is_dropout, is_idle, still_holds
-from mmkernels.nn.plain import plain_weights
-from mmkernels.ops.add_norm.op import MAX_CHANNELS, add_layer_norm
+from mmkernels.hf.core.overrides import has_stock_forward, wiring_of
+from mmkernels.hf.core.probe import Checked, Unrecognised, is_idle, still_holds
+from mmkernels.hf.speed import mlps, tower_attention
+from mmkernels.hf.speed.layer_check import LayerWiring, Scale, attend, scaled
+from mmkernels.nn.plain import is_unhooked, plain_weights
+from mmkernels.ops.add_norm.op import add_layer_norm
+from mmkernels.ops.layer_tail import Settings, Weights, layer_tail
 from mmkernels.runtime import backends
-from mmkernels.runtime.private_torch import is_compiled, pass_through
+from mmkernels.runtime.casts import autocast_dtype, mixes_dtypes
+from mmkernels.runtime.private_torch import pass_through
 
-
-class Branch(NamedTuple):
-    norm: str
-    children: tuple[str, ...]  # called one after the other; the first of a layer is its attention
-    factor: str | None  # a parameter of the layer that scales the result
-
-
-class LayerWiring(NamedTuple):
-    first: Branch
-    second: Branch
-    idle: tuple[str, ...]
-    attention_class: type
-    returns_weights: bool  # the attention gives a pair
-    names: tuple[str, ...]  # of the layer's arguments after the hidden states, which all go on to its attention
-    defaults: dict[str, object]
-    passes_others: bool  # so do any further keyword arguments
-    checked: Checked
+_NO_WEIGHTS = (None, None)
 
 
 class _Handover(threading.local):
@@ -50,91 +41,114 @@ class _Handover(threading.local):
 _handover = _Handover()
 
 
+def _norm_weights(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    """None if the norm must be called."""
+    weights = plain_weights(norm, nn.LayerNorm)
+    fits = weights is not None and weights[0].dtype is x.dtype and weights[0].dim() == 1
+    return weights if fits and weights[0].get_device() == x.get_device() else None  # type: ignore[index]
+
+
+def _scale_vector(layer: Any, scale: Scale, x: Tensor) -> Tensor | None:
+    """None if the scale must be called."""
+    owner = layer if scale.child is None else layer._modules[scale.child]
+    if scale.checked is not None and not (is_unhooked(owner) and still_holds(owner, scale.checked)):
+        return None
+    vector = owner._parameters.get(scale.parameter)
+    return vector if type(vector) is nn.Parameter and vector.dtype is x.dtype else None
+
+
+def _tail_weights(layer: Any, wiring: LayerWiring, x: Tensor) -> tuple[tuple[Tensor | None, ...], float, str] | None:
+    """From the attention's scale to the MLP's, with the epsilon and the activation. None if a part must be called."""
+    if torch.compiler.is_compiling() or (not mixes_dtypes(x) and autocast_dtype(x) is not None):
+        return None
+    norm = layer._modules[wiring.second.norm]
+    norm_weights, mlp = _norm_weights(norm, x), mlps.plain_parts(layer._modules[wiring.second.body])
+    if norm_weights is None or mlp is None:
+        return None
+    vectors = []
+    for scale in (wiring.first.scale, wiring.second.scale):
+        vectors.append(None if scale is None else _scale_vector(layer, scale, x))
+        if scale is not None and vectors[-1] is None:
+            return None
+    first, activation, last = mlp
+    return (vectors[0], *norm_weights, *first, *last, vectors[1]), norm.eps, activation
+
+
 def _add_and_norm(x: Tensor, update: Tensor, norm: Any) -> tuple[Tensor, Tensor | None]:
     """The sum, and its norm if one kernel can give both."""
-    weights = plain_weights(norm, nn.LayerNorm)
+    weights = None if norm is None else _norm_weights(norm, x)
     if weights is None or type(update) is not Tensor or update.shape != x.shape:
         return x + update, None
-    weight, bias = weights
-    # Under autocast an update is narrower than the sum.
-    is_widest = update.dtype is x.dtype or (x.dtype is torch.float32 and torch.is_autocast_enabled(x.device.type))
-    if not is_widest or weight.dtype is not x.dtype or weight.shape != x.shape[-1:] or weight.device != x.device:
+    if update.dtype is not x.dtype and not (x.dtype is torch.float32 and autocast_dtype(x)):
         return x + update, None
-    return add_layer_norm(x, update, weight, bias, norm.eps)
+    return add_layer_norm(x, update, *weights, norm.eps)
 
 
-def _finish(layer: nn.Module, branch: Branch, names: tuple[str, ...], update: Tensor) -> Tensor:
-    for name in names:
-        update = layer._modules[name](update)  # type: ignore[misc]
-    return update if branch.factor is None else getattr(layer, branch.factor) * update
+def _tail_by_calls(
+    layer: Any, wiring: LayerWiring, x: Tensor, attended: Tensor, next_norm: nn.Module | None
+) -> tuple[Tensor, Tensor | None]:
+    norm, mlp = layer._modules[wiring.second.norm], layer._modules[wiring.second.body]
+    x, normed = _add_and_norm(x, scaled(layer, wiring.first.scale, attended), norm)
+    return _add_and_norm(x, scaled(layer, wiring.second.scale, mlp(norm(x) if normed is None else normed)), next_norm)
 
 
-def _run(layer: nn.Module, wiring: LayerWiring, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    children: Any = layer._modules
-    first, second, next_norm, normed = wiring.first, wiring.second, None, None
-    if not torch.compiler.is_compiling() and _handover.next_norms is not None:
-        next_norm, ready, _handover.ready = _handover.next_norms.get(layer), _handover.ready, None
-        if ready is not None and ready[0] is x and ready[1] is children[first.norm]:
-            normed = ready[2]
-        del ready
-    if normed is None:
-        normed = children[first.norm](x)
-
-    if not wiring.passes_others:
-        kwargs = {name: kwargs[name] for name in wiring.names if name in kwargs}
-    named = {**wiring.defaults, **dict(zip(wiring.names, args, strict=False)), **kwargs}
-    update = children[first.children[0]](normed, **named)
-    update = _finish(layer, first, first.children[1:], update[0] if wiring.returns_weights else update)
-    x, normed = _add_and_norm(x, update, children[second.norm])
-    del update  # as the stock forward does, or the MLP's peak would be higher
-    update = _finish(layer, second, second.children, children[second.norm](x) if normed is None else normed)
-    del normed
-    if next_norm is None:
-        return x + update
-    x, normed = _add_and_norm(x, update, next_norm)
-    if normed is not None:
-        _handover.ready = x, next_norm, normed
-    return x
-
-
-def _can_fuse(layer: nn.Module, wiring: LayerWiring, x: Tensor) -> bool:
-    if type(x) is not Tensor or not backends.use_kernels(x):
+def _can_fuse(layer: Any, wiring: LayerWiring, x: Tensor) -> bool:
+    if type(x) is not Tensor or not backends.use_kernels(x) or backends.is_left_to_inductor(x) or not x.numel():
         return False
-    if torch.compiler.is_compiling() and (not x.is_cpu or backends.is_left_to_inductor(x)):
-        return False
-    children: Any = layer._modules
     for name in wiring.idle:
-        if not is_idle(children[name]):
+        if not is_idle(layer._modules[name]):
             return False
     # A hook or a wrapper may rely on how the stock layer passes the arguments.
-    attention = children[wiring.first.children[0]]
-    is_as_checked = type(attention) is wiring.attention_class and not has_foreign_hooks(attention)
+    attention = layer._modules[wiring.first.body]
+    if type(attention) is not wiring.attention_class or has_foreign_hooks(attention):
+        return False
     own_forward = attention.__dict__.get("forward")
-    return (
-        is_as_checked and (own_forward is None or hasattr(own_forward, "func")) and still_holds(layer, wiring.checked)
-    )
+    return (own_forward is None or hasattr(own_forward, "func")) and still_holds(layer, wiring.checked)
 
 
-def layer_forward(
-    layer: nn.Module, stock: Callable[..., Tensor], wiring: LayerWiring, /, *args: Any, **kwargs: Any
-) -> Tensor:
+def _take_over(layer: nn.Module, x: Tensor, norm: nn.Module) -> tuple[Tensor, nn.Module | None]:
+    """``norm(x)``, which the layer before may have left, and the norm whose result this layer should leave."""
+    if torch.compiler.is_compiling() or _handover.next_norms is None:
+        return norm(x), None
+    ready, _handover.ready = _handover.ready, None
+    is_ready = ready is not None and ready[0] is x and ready[1] is norm
+    return ready[2] if is_ready else norm(x), _handover.next_norms.get(layer)  # type: ignore[index]
+
+
+def forward(layer: Any, stock: Callable[..., Tensor], wiring: LayerWiring, /, *args: Any, **kwargs: Any) -> Tensor:
     if not args or not _can_fuse(layer, wiring, args[0]):
         return stock(*args, **kwargs)
-    return _run(layer, wiring, args[0], args[1:], kwargs)
+    x, tail = args[0], _tail_weights(layer, wiring, args[0])
+    if tail is None and not x.is_cpu:
+        return stock(*args, **kwargs)
+    normed, next_norm = _take_over(layer, x, layer._modules[wiring.first.norm])
+
+    inlined = None
+    if tail is not None:
+        named = dict(zip(wiring.names, args[1:], strict=False), **kwargs)
+        inlined = tower_attention.before_output(layer._modules[wiring.first.body], normed, named)
+    attended, output = inlined or (attend(layer, wiring, normed, args[1:], kwargs), _NO_WEIGHTS)
+    del normed, inlined
+    if tail is None or type(attended) is not Tensor:
+        x, normed = _tail_by_calls(layer, wiring, x, attended, next_norm)
+    else:
+        (middle, epsilon, activation), next_weights = tail, next_norm and _norm_weights(next_norm, x)
+        settings = Settings(epsilon, activation, next_norm.eps if next_weights else epsilon)  # type: ignore[union-attr, arg-type]
+        x, normed = layer_tail(x, attended, Weights(*output, *middle, *(next_weights or _NO_WEIGHTS)), settings)  # type: ignore[arg-type]
+    if normed is not None:
+        _handover.ready = x, next_norm, normed  # type: ignore[assignment]
+    return x
 
 
 def _next_norms(layers: nn.Module) -> dict[nn.Module, nn.Module] | None:
     """None if anything but the loop may come between two layers, or run one alone, as checkpoints do."""
     norms = []
     for layer in layers._modules.values():
-        forward = vars(layer).get("forward")
-        if type(forward) is not Override or forward.func is not layer_forward or layer is None:
-            return None
-        if has_foreign_hooks(layer) or is_compiled(layer):
+        if layer is None or (wiring := wiring_of(layer, forward)) is None or has_foreign_hooks(layer):
             return None
         if layer.training and getattr(layer, "gradient_checkpointing", False):
             return None
-        norms.append((layer, layer._modules[forward.args[2].first.norm]))
+        norms.append((layer, layer._modules[wiring.first.norm]))
     return {layer: norm for (layer, _), (_, norm) in pairwise(norms)}  # type: ignore[misc]
 
 
@@ -164,67 +178,3 @@ def check_loop(owner: nn.Module) -> Checked:
         ):
             raise Unrecognised("its loop may change a layer's output")
     return Checked((("forward", type(owner).forward),), (), ())
-
-
-def is_layer(module: nn.Module) -> bool:
-    """Two LayerNorms beside at least two other children."""
-    norms = [child for child in module.children() if type(child) is nn.LayerNorm]
-    others = [child for child in module.children() if child._modules]
-    return len(norms) == 2 and len(others) >= 2 and not hasattr(module, "config_class")
-
-
-def _branches(layer: nn.Module, calls: list[Call]) -> tuple[Branch, Branch]:
-    called = [call.child for call in calls if not is_dropout(layer._modules[call.child])]  # type: ignore[arg-type]
-    start, middle = [index for index, name in enumerate(called) if type(layer._modules[name]) is nn.LayerNorm]
-    first, second = [name for name, weight in layer._parameters.items() if weight is not None] or (None, None)  # type: ignore[assignment]
-    return (
-        Branch(called[start], tuple(called[start + 1 : middle]), first),
-        Branch(called[middle], tuple(called[middle + 1 :]), second),
-    )
-
-
-def _wire(layer: nn.Module, probe: Probe, returns_weights: bool) -> LayerWiring:
-    attention_name, attention = next(
-        (name, child) for name, child in layer.named_children() if "attention" in type(child).__name__.lower()
-    )
-    mix, received = probe.mixer(), []
-
-    def attend(*args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(type(attention).forward).bind(None, *args, **kwargs).arguments
-        _, x, *_ = bound.values()
-        received.append(dict(list(bound.items())[2:]))
-        return (mix(x), None) if returns_weights else mix(x)
-
-    probe.stub(attention_name, attend)
-    parameters = list(inspect.signature(type(layer).forward).parameters.values())[2:]
-    named = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    others = {"mmkernels_probe": object()} if len(named) < len(parameters) else {}
-    marks = {parameter.name: object() for parameter in named}
-    (width,) = {child.normalized_shape for child in layer.children() if type(child) is nn.LayerNorm}.pop()
-    if width > MAX_CHANNELS:
-        raise Unrecognised(f"it has over {MAX_CHANNELS} channels")
-    x = probe.rows(width)
-
-    probe.run_stock(x, **marks, **others)
-    first, second = _branches(layer, probe.calls)
-    idle = tuple({call.child: None for call in probe.calls if is_dropout(layer._modules[call.child])})  # type: ignore[arg-type]
-    defaults = {parameter.name: parameter.default for parameter in named if parameter.default is not parameter.empty}
-    passes_others = "mmkernels_probe" in received[0].get("kwargs", {})
-    wiring = LayerWiring(
-        first, second, idle, type(attention), returns_weights, tuple(marks), defaults, passes_others, probe.checked()
-    )
-    for given in (marks | others, dict.fromkeys(marks)):
-        received.clear()
-        probe.compare(lambda stand_in, x, **kwargs: _run(stand_in, wiring, x, (), kwargs), x, **given)
-        if received[0] != received[1]:
-            raise Unrecognised("its forward passes other arguments to its attention")
-    if "dtype" in probe.names():  # the probe has seen only one
-        raise Unrecognised("its forward depends on the dtype")
-    return wiring._replace(checked=probe.checked())
-
-
-def recognise_layer(layer: nn.Module) -> LayerWiring:
-    try:
-        return _wire(layer, Probe(layer), returns_weights=True)
-    except (TypeError, AttributeError):  # the stock forward took the pair for a tensor
-        return _wire(layer, Probe(layer), returns_weights=False)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mmkernels.hf.core.overrides import wiring_of
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, has_one_input, is_dropout, is_idle, still_holds
-from mmkernels.nn.plain import call_linear, is_unhooked, plain_weights
+from mmkernels.nn.plain import LinearWeights, call_linear, is_unhooked, plain_weights
 from mmkernels.ops.activation import reference as activations
 from mmkernels.ops.activation.op import activate
 from mmkernels.ops.activation.recompute import activated_linear
 from mmkernels.ops.dense.op import linear
 from mmkernels.runtime import backends
+from mmkernels.runtime.private_torch import has_hooks
 
 
 class MlpWiring(NamedTuple):
@@ -29,11 +31,16 @@ class MlpWiring(NamedTuple):
 
 
 def _can_fuse(mlp: nn.Module, wiring: MlpWiring, x: Tensor) -> bool:
-    if type(x) is not Tensor or not backends.use_kernels(x):
+    # On a GPU, one activation alone saves less than its op costs the host.
+    if type(x) is not Tensor or (wiring.up is None and not x.is_cpu) or not backends.use_kernels(x):
         return False
     # Inductor fuses the stock code with its neighbours, which it can't do with an op.
-    if torch.compiler.is_compiling() and (wiring.up is not None or not x.is_cpu or backends.is_left_to_inductor(x)):
+    if torch.compiler.is_compiling() and (wiring.up is not None or backends.is_left_to_inductor(x)):
         return False
+    return _is_as_checked(mlp, wiring)
+
+
+def _is_as_checked(mlp: nn.Module, wiring: MlpWiring) -> bool:
     children: Any = mlp._modules
     for name in wiring.idle:
         if not is_idle(children[name]):
@@ -53,7 +60,7 @@ def forward(mlp: nn.Module, stock: Callable[..., Tensor], wiring: MlpWiring, /, 
     children: Any = mlp._modules
     if (first := plain_weights(children[wiring.first])) is None:
         hidden = children[wiring.first](x)
-    elif wiring.up is None and x.is_cpu:  # the bias is cheapest in the activation's pass
+    elif wiring.up is None:  # the bias is cheapest in the activation's pass
         hidden, bias = linear(x, first[0]), first[1]
     else:
         hidden = linear(x, *first)
@@ -66,6 +73,15 @@ def forward(mlp: nn.Module, stock: Callable[..., Tensor], wiring: MlpWiring, /, 
     if (last := plain_weights(children[wiring.last])) is None:
         return children[wiring.last](activate(hidden, bias, up, wiring.kind, owns_hidden))
     return activated_linear(hidden, bias, up, wiring.kind, *last, owns_hidden)
+
+
+def plain_parts(mlp: Any) -> tuple[LinearWeights, str, LinearWeights] | None:
+    """The weights on both sides of the activation, and its kind, if this is an ungated MLP that need not be called."""
+    wiring = wiring_of(mlp, forward)
+    if wiring is None or wiring.up is not None or has_hooks(mlp) or not _is_as_checked(mlp, wiring):
+        return None
+    first, last = plain_weights(mlp._modules[wiring.first]), plain_weights(mlp._modules[wiring.last])
+    return None if first is None or last is None else (first, wiring.kind, last)
 
 
 def is_mlp(module: nn.Module) -> bool:

@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from mmkernels.hf.core.overrides import wiring_of
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, is_dropout, is_idle, still_holds
 from mmkernels.hf.speed.attention import PACKED, PLAIN, is_stock_sdpa, redirected_forward, tower_attention
-from mmkernels.nn.plain import call_linear, project_qkv
+from mmkernels.nn.plain import LinearWeights, call_linear, plain_weights, project_qkv
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim
 from mmkernels.ops.rope.op import apply_rope
 from mmkernels.runtime import backends
+
+Angles = tuple[Tensor, Tensor]
 
 _RECORDED = "mmkernels_probe"
 # Keyword arguments that transformers hands down to every layer, and that SDPA does not act on.
@@ -36,7 +39,7 @@ class Wiring(NamedTuple):
     checked: Checked | None = None
 
 
-def _can_run(module: nn.Module, wiring: Wiring, x: Tensor, others: dict[str, Any]) -> bool:
+def _can_run(module: nn.Module, wiring: Wiring, others: dict[str, Any]) -> bool:
     for name, value in others.items():
         if value is not None and value is not False and name not in _IGNORED:
             return False
@@ -44,17 +47,15 @@ def _can_run(module: nn.Module, wiring: Wiring, x: Tensor, others: dict[str, Any
         if not is_idle(module._modules[name]):
             return False
     return (
-        not (wiring.drops and module.training)
-        and backends.use_kernels(x)
-        and is_stock_sdpa(module)
-        and still_holds(module, wiring.checked)  # type: ignore[arg-type]
+        not (wiring.drops and module.training) and is_stock_sdpa(module) and still_holds(module, wiring.checked)  # type: ignore[arg-type]
     )
 
 
-def _plain(module: nn.Module, wiring: Wiring, x: Tensor, mask: Tensor | None) -> tuple[Tensor, None]:
-    children, (q_name, k_name, v_name) = module._modules, wiring.projections
-    q, k, v = project_qkv(x, (children[q_name], children[k_name], children[v_name]))
-    batch, length, width = q.shape
+def _attend_plain(module: nn.Module, wiring: Wiring, x: Tensor, mask: Tensor | None) -> Tensor:
+    """All but the output projection."""
+    children, (q_name, k_name, v_name), (batch, length, _) = module._modules, wiring.projections, x.shape
+    q, k, v = project_qkv(x, (children[q_name], children[k_name], children[v_name]), in_rows=True)
+    width = q.shape[-1]
     heads = width // wiring.head_dim
     q = q.view(batch, length, heads, wiring.head_dim).transpose(1, 2)
     k = k.view(batch, length, heads, wiring.head_dim).transpose(1, 2)
@@ -62,42 +63,54 @@ def _plain(module: nn.Module, wiring: Wiring, x: Tensor, mask: Tensor | None) ->
     out = tower_attention(q, k, v, mask, wiring.scale)
     if out is None:
         out = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=wiring.scale)
-    out = out.transpose(1, 2).reshape(batch, length, width)
-    return out if wiring.output is None else call_linear(children[wiring.output], out), None
+    return out.transpose(1, 2).reshape(batch, length, width)
 
 
-def plain_forward(
-    module: nn.Module,
-    stock: Callable[..., Any],
-    wiring: Wiring,
-    /,
-    hidden_states: Tensor,
-    attention_mask: Tensor | None = None,
-    **others: Any,
-) -> Any:
-    if hidden_states.dim() == 3 and _can_run(module, wiring, hidden_states, others):
-        return _plain(module, wiring, hidden_states, attention_mask)
-    masks = () if attention_mask is None else (attention_mask,)
-    return redirected_forward(module, stock, PLAIN, hidden_states, *masks, **others)
-
-
-def _packed(module: nn.Module, wiring: Wiring, x: Tensor, bounds: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
-    children, length = module._modules, x.shape[0]
-    projected = call_linear(children[wiring.projections[0]], x).view(1, length, -1, wiring.head_dim).transpose(1, 2)
+def _attend_packed(module: nn.Module, wiring: Wiring, x: Tensor, bounds: Tensor, angles: Angles) -> Tensor:
+    length, projection = x.shape[0], module._modules[wiring.projections[0]]
+    projected = call_linear(projection, x).view(1, length, -1, wiring.head_dim).transpose(1, 2)
     heads = projected.shape[1] // 3
     q_and_k, v = projected.split((2 * heads, heads), dim=1)
     q, k = apply_rope(q_and_k, angles[0][None], angles[1][None]).chunk(2, dim=1)
     out = prefix_attention(q, k, v, prefix=0, scale=wiring.scale, cu_seqlens=bounds)
-    return call_linear(children[wiring.output], out.transpose(1, 2).reshape(length, -1))  # type: ignore[index]
+    return out.transpose(1, 2).reshape(length, -1)
 
 
-def packed_forward(module: nn.Module, stock: Callable[..., Any], wiring: Wiring, /, *args: Any, **kwargs: Any) -> Any:
-    others = dict(zip(("hidden_states", "cu_seqlens"), args, strict=False), **kwargs)
-    x, bounds, angles = [others.pop(name, None) for name in ("hidden_states", "cu_seqlens", "position_embeddings")]
-    fits = len(args) <= 2 and angles is not None and angles[0].shape == (x.shape[0], wiring.head_dim)
-    if fits and _can_run(module, wiring, x, others):
-        return _packed(module, wiring, x, bounds, angles)
-    return redirected_forward(module, stock, PACKED, *args, **kwargs)
+def _attend(module: nn.Module, wiring: Wiring, x: Tensor, named: dict[str, Any]) -> Tensor | None:
+    """Either form, without the output projection. None if the module's own forward must run."""
+    others = {**named}
+    if len(wiring.projections) == 3:
+        mask = others.pop("attention_mask", None)
+        return _attend_plain(module, wiring, x, mask) if x.dim() == 3 and _can_run(module, wiring, others) else None
+    bounds, angles = others.pop("cu_seqlens", None), others.pop("position_embeddings", None)
+    if angles is None or angles[0].shape != (x.shape[0], wiring.head_dim) or not _can_run(module, wiring, others):
+        return None
+    return _attend_packed(module, wiring, x, bounds, angles)
+
+
+def _finish(module: nn.Module, wiring: Wiring, attended: Tensor) -> Tensor | tuple[Tensor, None]:
+    out = attended if wiring.output is None else call_linear(module._modules[wiring.output], attended)
+    return (out, None) if len(wiring.projections) == 3 else out
+
+
+def forward(module: nn.Module, stock: Callable[..., Any], wiring: Wiring, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = len(wiring.projections) == 3
+    names = ("hidden_states", "attention_mask" if is_plain else "cu_seqlens")
+    named = {**dict(zip(names, args, strict=False)), **kwargs}
+    x = named.pop("hidden_states")
+    attended = _attend(module, wiring, x, named) if len(args) <= 2 and backends.use_kernels(x) else None
+    if attended is None:
+        return redirected_forward(module, stock, PLAIN if is_plain else PACKED, *args, **kwargs)
+    return _finish(module, wiring, attended)
+
+
+def before_output(module: Any, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, LinearWeights] | None:
+    """For a layer that applies the output projection itself: its input and its weights, or None to call the module."""
+    wiring = wiring_of(module, forward)
+    if wiring is None or wiring.output is None or (weights := plain_weights(module._modules[wiring.output])) is None:
+        return None
+    attended = _attend(module, wiring, x, named)
+    return None if attended is None else (attended, weights)
 
 
 class _Seen(threading.local):
@@ -144,7 +157,11 @@ def recognise_plain(module: nn.Module) -> Wiring:
     wiring = wiring._replace(projections=tuple(by_role[role] for role in "qkv"), output=(*called, None)[3])
     masks = [probe.randn(2, 1, 1, 5) > -0.5] if "attention_mask" in names else []
     for given in ([], masks):
-        probe.compare(lambda stand_in, x, mask=None: _plain(stand_in, wiring, x, mask), x, *given)
+        probe.compare(
+            lambda stand_in, x, mask=None: _finish(stand_in, wiring, _attend_plain(stand_in, wiring, x, mask)),
+            x,
+            *given,
+        )
     return wiring._replace(checked=probe.checked())
 
 
@@ -163,7 +180,9 @@ def recognise_packed(module: nn.Module) -> Wiring:
     inputs = _packed_inputs(module, probe)
     (projection, output), wiring = _observe(module, probe, inputs)
     wiring = wiring._replace(projections=(projection,), output=output)
-    probe.compare(lambda stand_in, **named: _packed(stand_in, wiring, *named.values()), **inputs)
+    probe.compare(
+        lambda stand_in, **named: _finish(stand_in, wiring, _attend_packed(stand_in, wiring, *named.values())), **inputs
+    )
     check_packed_route(module)
     return wiring._replace(checked=probe.checked())
 
