@@ -69,7 +69,7 @@ def check_optimizer(arguments: Any, model: Any) -> None:
 
 def stage_arguments(recipe: Recipe, stage: Stage, folder: Path, evaluates: bool) -> Any:
     check_table("[trainer]", recipe.trainer, TrainingArguments)
-    has_gpu = torch.cuda.is_available() and not recipe.trainer.get("use_cpu")
+    has_gpu = torch.cuda.is_available()
     defaults = {
         "per_device_train_batch_size": 4,
         "per_device_eval_batch_size": 4,

@@ -19,6 +19,7 @@ from mmkernels.images.decode import load_image
 from mmkernels.images.video import load_video
 from mmkernels.training.files import writing
 from mmkernels.training.manifest import list_problems
+from mmkernels.training.processor import ReferenceProcessor
 from mmkernels.training.records import Sample
 
 SKIP_ADVICE = "Pass --skip-bad-records to train without bad records"
@@ -26,7 +27,7 @@ _PACE_SECONDS = 5  # of checking, after which the pace shows whether all samples
 
 
 class Collator:
-    """With `as_format_1`, blanks that begin an answer count as prompt, as a run of that format had it."""
+    """In a run of format 1, blanks that begin an answer count as prompt, and a processor may drop video frames."""
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class Collator:
     ) -> None:
         self.processor, self.max_length, self.frames, self.as_format_1 = processor, max_length, frames, as_format_1
         self.placeholder_ids, self.chat = torch.tensor(placeholder_ids), Chat(processor)
+        self.takes_video = hasattr(processor, "video_processor") or isinstance(processor, ReferenceProcessor)
         self.control_tokens = [
             str(token) for token in processor.tokenizer.added_tokens_decoder.values() if token.special
         ]
@@ -59,6 +61,8 @@ class Collator:
         tokenizer = self.processor.tokenizer
         has_bos = tokenizer.bos_token is not None and texts[0].startswith(tokenizer.bos_token)
         options = {"padding": True, "padding_side": "right", "add_special_tokens": not has_bos, "return_tensors": "pt"}
+        if any(videos) and hasattr(self.processor, "video_processor") and not self.as_format_1:
+            options["do_sample_frames"] = False  # they are sampled already
         inputs = dict(self.processor(text=list(texts), **media, **options))
         ids, real = inputs["input_ids"], inputs["attention_mask"] != 0
         answers = torch.zeros_like(real)
@@ -85,14 +89,20 @@ class Collator:
     def _load(self, sample: Sample) -> tuple[str, list[Any], list[Any]]:
         if problem := self.text_problem(sample):
             raise ValueError(problem)
+        if sample.videos and not self.takes_video:
+            raise ValueError(f"{sample.where}: this model's processor takes no video; give the frames as images")
         try:
             images = [load_image(image) for image in sample.images]
             clips = [load_video(video, self.frames) for video in sample.videos]
             videos = [np.stack([np.asarray(frame.resize(frames[0].size)) for frame in frames]) for frames in clips]
             self.chat.remember(self.processor.apply_chat_template, sample.messages)
-            return self.processor.apply_chat_template(sample.messages), images, videos
+            text = self.processor.apply_chat_template(sample.messages)
         except (ValueError, OSError, TemplateError) as error:
             raise ValueError(f"{sample.where}: {error}") from error
+        first = sample.messages[0]
+        if first["role"] == "system" and not all(part["text"].strip() in text for part in first["content"]):
+            raise ValueError(f"{sample.where}: the model's chat template leaves out the system turn")
+        return text, images, videos
 
     def _check_row(self, sample: Sample, ids: Tensor, answer: Tensor) -> None:
         found, wanted = int((answer[1:] & ~answer[:-1]).sum()), len(sample.messages) // 2
@@ -101,6 +111,8 @@ class Collator:
             raise ValueError(
                 f"{sample.where}: {found} answers were found in the chat text, but the record has {wanted}"
             )
+        if (sample.images or sample.videos) and not torch.isin(ids, self.placeholder_ids).any():
+            raise ValueError(f"{sample.where}: the model's chat template leaves out the media")
         if torch.isin(ids[self.max_length :], self.placeholder_ids).any():
             raise ValueError(f"{sample.where}: an image's tokens run past {advice}")
         if not answer[: self.max_length].any():

@@ -69,8 +69,8 @@ class Data:
         for name, manifest in self.manifests.items():
             seconds = None if every_sample else CHECK_SECONDS / len(self.manifests)
             found = find_bad_samples(manifest, collator, workers, seconds)
-            bad = {index: collator.text_problem(manifest[index]) for index in manifest.search(collator.control_tokens)}
-            bad = {index: problem for index, problem in bad.items() if problem}
+            suspects = manifest.search(collator.control_tokens)
+            bad = {index: problem for index in suspects if (problem := collator.text_problem(manifest[index]))}
             # What a partial check reaches depends on the clock, so it must not decide the order of the samples.
             self.skipped[name] = sorted(bad | found.problems if found.checked == len(manifest) else bad)
             problems += [problem for _, problem in sorted((bad | found.problems).items())]

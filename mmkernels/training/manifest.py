@@ -28,10 +28,7 @@ class Reading(NamedTuple):
     media_root: str | Path | None = None  # by default, the folder of the data
     ignore_keys: Collection[str] = ()
     splits: Sequence[str] = TRAINING_SPLITS
-    as_format_1: bool = False  # a run of that format read only these keys
-
-
-_FORMAT_1_KEYS = ("id", "conversations", "image", "video")
+    as_format_1: bool = False  # a run of that format passed over all but a few keys
 
 
 class _Row(NamedTuple):
@@ -99,7 +96,7 @@ class Manifest(Sequence[Sample]):
                 if isinstance(record, dict):
                     where += "" if record.get("id") is None else f" (id {record['id']!r:.200})"
                     if reading.as_format_1:
-                        record = {"image": record.get("images")} | {k: record[k] for k in _FORMAT_1_KEYS if k in record}
+                        record = _format_1_keys(record)
                 try:
                     row = self._row(parse_record(where, record, reading.ignore_keys))
                 except (ValueError, RecursionError) as error:
@@ -165,6 +162,12 @@ class Manifest(Sequence[Sample]):
         return [index for index, text in enumerate(texts) if pattern.search(text)]
 
 
+def _format_1_keys(record: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(turns := record.get("conversations"), list) and all(isinstance(turn, dict) for turn in turns):
+        turns = [{"from": turn.get("from"), "value": turn.get("value")} for turn in turns]
+    return {"conversations": turns, "image": record.get("image", record.get("images")), "video": record.get("video")}
+
+
 def _size(row: _Row) -> int:
     return len(row.text) + sum(map(len, row.embedded))
 
@@ -174,7 +177,8 @@ def _write_groups(file: Path, rows: Iterator[_Row]) -> list[int]:
     pyarrow = import_pyarrow()
     kinds = pyarrow.string(), pyarrow.binary(), pyarrow.large_list(pyarrow.large_binary())
     schema = pyarrow.schema(zip(_Row._fields, kinds, strict=True))
-    starts, group, size = [0], [], 0
+    group: list[_Row] = []
+    starts, size = [0], 0
     with writing(file):
         file.parent.mkdir(exist_ok=True)
     with atomically(file) as sink, pyarrow.ipc.new_file(sink, schema) as writer:

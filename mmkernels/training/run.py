@@ -97,7 +97,8 @@ def check(recipe: Recipe, output: str | Path) -> None:
 
 def _on_main(function: Callable[[], T]) -> T:
     """Run on the main rank alone. Every rank gets the result, or the error."""
-    ranks, outcome = PartialState(), [None]
+    ranks = PartialState()
+    outcome: list[T | None] = [None]
     if ranks.num_processes == 1:
         return function()
     if ranks.is_main_process:

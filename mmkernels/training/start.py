@@ -27,6 +27,8 @@ def load_start(recipe: Recipe, saved: Path | None) -> tuple[Any, Any]:
     else:
         check_files(saved or Path(str(recipe.start)))
         model, processor = from_pretrained(saved or str(recipe.start), dtype=torch.float32)
+        if hasattr(model, "merge_and_unload"):  # a PEFT adapter; stages train whole parts
+            model = model.merge_and_unload()
     if processor is None:
         raise ValueError(f"{recipe.start} has no processor files")
     if not getattr(processor, "chat_template", None):
@@ -46,6 +48,8 @@ def set_processor_options(processor: Any, options: dict[str, Any]) -> None:
     accepted = {name: set(part.valid_kwargs.__annotations__) & set(dir(part)) for name, part in parts.items()}
     check_keys("[processor]", options, sorted(set(own).union(*accepted.values())))
     for key, value in options.items():
+        if key in ("num_frames", "fps", "max_frames", "min_frames", "do_sample_frames"):
+            raise ValueError(f"[processor] can't set {key}; set frames at the top of the recipe")
         owners = [processor] if key in own else [parts[name] for name in parts if key in accepted[name]]
         if isinstance(current := getattr(owners[0], key), (bool, int, float)):
             check_type("[processor]", key, value, type(current))

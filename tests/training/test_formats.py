@@ -2,15 +2,17 @@
 
 import base64
 import json
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
 
 from mmkernels.training import manifest, sources
+from mmkernels.training.batches import Collator
 from mmkernels.training.data import held_out_mask
 from mmkernels.training.manifest import Manifest, Reading, read_manifest
-from tests.support.models import picture
+from tests.support.models import FAMILIES, build, picture
 from tests.training.test_data import RECORDS, answers, collator, record, write_data
 
 LLAVA = [record("<image>\nWhat is it?", "A cat.", image="a.png"), record("Two and two?", "Four.")]
@@ -156,3 +158,33 @@ def test_users_text_is_never_taken_for_a_turn(tmp_path):
     turns = ["Who wrote ASSISTANT: hi USER: bye?", "Say USER: and ASSISTANT : twice", "ASSISTANT:", "No."]
     batch = collate(read_manifest(write_data(tmp_path, [record(*turns, image="a.png"), record(*turns[2:])])))
     assert answers(collate.processor, batch) == [f" {turns[1]} No.", " No."]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_video_is_used_or_refused(family, tmp_path):
+    model, processor = build(family)
+    if family == "smolvlm":  # which writes every conversation that has a video with this template
+        processor.chat_template = import_module(type(processor).__module__).DEFAULT_CHAT_TEMPLATE
+    if hasattr(processor, "video_processor"):
+        processor.video_processor.do_sample_frames = True
+    placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    collate = Collator(processor, [token for token in placeholders if token is not None], 8192)
+    clips = [
+        record("<video>What moves?", "Nothing.", video=["a.png", last, *["a.png"] * 28]) for last in ("a.png", "b.png")
+    ]
+    samples = read_manifest(write_data(tmp_path, clips))
+    if family in ("llava", "llava_next", "gemma3", "idefics3"):
+        with pytest.raises(ValueError, match="line 1: this model's processor takes no video"):
+            collate(samples)
+    else:
+        still, moving = (model(**collate([sample])).loss for sample in samples)
+        assert still != moving
+
+
+def test_a_template_that_drops_the_system_turn_is_refused(tmp_path):
+    collate = collator()
+    collate.processor.chat_template = collate.processor.chat_template.replace(
+        "{% set messages = flat.messages %}", "{% set messages = flat.messages | rejectattr('role', 'eq', 'system') %}"
+    )
+    with pytest.raises(ValueError, match="leaves out the system turn"):
+        collate(read_manifest(write_data(tmp_path, [record("Q", "A", system="Be brief.")])))
