@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BatchFeature, ProcessorMixin
+from transformers import BatchFeature, ProcessorMixin, image_utils
 
 from mmkernels.images.decode import as_pixels
 from mmkernels.images.split import resize, split_image
@@ -66,6 +66,8 @@ class ReferenceProcessor(ProcessorMixin):
         return IMAGE * (len(image_inputs[image_idx]) * self.tokens_per_view)
 
     def _image_views(self, image: Any) -> Tensor:
+        if isinstance(image, str) and image.startswith(("data:", "http://", "https://")):  # as chat requests have it
+            image = image_utils.load_image(image)
         if self.max_tiles == 0:
             return resize(as_pixels(image), self.tile, self.tile)[None]
         return split_image(as_pixels(image), tile=self.tile, max_tiles=self.max_tiles)[0]

@@ -1,5 +1,6 @@
 """Images and videos as cameras, editors and data sets write them."""
 
+import base64
 import io
 import struct
 import sys
@@ -182,3 +183,11 @@ def test_the_reference_processor_takes_every_frame(tmp_path):
         ([np.zeros((3, 8, 8, 3), dtype=np.uint8)], 1, 3),
     ):
         assert len(processor(text="<video>" * count, videos=videos)["pixel_values"]) == frames
+
+
+def test_the_reference_processor_takes_an_image_as_chat_requests_give_it():
+    _, processor = assemble("tiny")
+    picture().save(file := io.BytesIO(), "png")
+    embedded = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    first, second = (processor(text="<image>", images=[image])["pixel_values"] for image in (embedded, picture()))
+    assert torch.equal(first, second)
