@@ -9,6 +9,7 @@ from transformers import CONFIG_NAME, AutoConfig, PreTrainedConfig, PreTrainedMo
 import mmkernels.training.model  # noqa: F401 (registers the reference model)
 from mmkernels.hf import loading, patch
 from mmkernels.hf.checkpoint import Location, take_options
+from mmkernels.hf.families import family_for
 from mmkernels.hf.processing import placeholders
 
 
@@ -58,5 +59,5 @@ class Processor(_Loader):
             path, hub = adapter.base, loading.base_arguments(adapter, hub)
         config = AutoConfig.from_pretrained(path, trust_remote_code=False, **hub)
         options = take_options(config)
-        placeholders.link(processor, loading.family_for(config, (adapter and adapter.options) or options))
+        placeholders.link(processor, family_for(config, (adapter and adapter.options) or options))
         return processor

@@ -24,8 +24,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
-from mmkernels.hf.checkpoint import KEY, Location, options_of, read_options, record_options
+from mmkernels.hf.checkpoint import KEY, Location, read_options, record_options
 from mmkernels.hf.core.overrides import override
+from mmkernels.hf.core.state import options_of
 from mmkernels.hf.options import Options
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ GUARD = "This adapter was trained on a model changed by mmkernels.patch. Load it
 NEW_WEIGHT = re.compile(r"(^|\.)([qkvo]+_expert|prompt_adapter)(\.|$)")
 # vLLM's own LoRA loader takes no notice of the targets, but refuses any modules_to_save.
 _GUARDED = {"target_modules": [GUARD], "modules_to_save": [GUARD], "target_parameters": None, "feedforward_modules": []}
+FOLLOWERS: list[Callable[[nn.Module, PreTrainedModel], None]] = []  # also called once for each wrapper of a model
 
 
 def follow(model: PreTrainedModel) -> None:
@@ -65,6 +67,8 @@ def _on_wrapping(wrapper: nn.Module, name: str, child: nn.Module) -> None:
     method, function = ("save_pretrained", _save) if name == "base_model" else ("inject_adapter", _inject)
     if hasattr(type(wrapper), method) and method not in vars(wrapper):
         override(wrapper, method, function, model)
+        for follower in FOLLOWERS:
+            follower(wrapper, model)
 
 
 register_module_module_registration_hook(_on_wrapping)

@@ -7,16 +7,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmkernels.hf.methods.forwards import STATE
-from mmkernels.hf.methods.towers import describe
+from mmkernels.hf.core.state import family_in
+from mmkernels.hf.core.structure import cls_holders
+from mmkernels.hf.families.varying import VaryingGrids
 from mmkernels.hf.speed.attention import collect_prefix_scores
 
 
 @torch.no_grad()
 def prefix_attention_map(model: Any, inputs: Any) -> Tensor:
     """``[views, rows, cols]``: the first token's attention on the patches, averaged over heads and layers."""
-    family = getattr(model, STATE)
-    if describe(family.towers(model.base_model)[0]).cls is None and not family.options.prompt_cls:
+    family = family_in(model)
+    if not family.inputs or isinstance(family, VaryingGrids):
+        raise ValueError(f"there is no attention map for {family.name}, whose views have no fixed grid")
+    if not cls_holders(family.tower(model.base_model)) and not family.options.prompt_cls:
         raise ValueError("this model's tower has no CLS or prompt token, so there is no attention map to draw")
     with collect_prefix_scores() as scores:
         model(**inputs, logits_to_keep=1)
@@ -30,7 +33,7 @@ def prefix_attention_map(model: Any, inputs: Any) -> Tensor:
 
 def draw(model: Any, inputs: Any, image: Image.Image) -> Image.Image:
     """The one image in `inputs`, dimmed where its global view gets little attention."""
-    family = getattr(model, STATE)
+    family = family_in(model)
     heat = prefix_attention_map(model, inputs)[family.global_view].cpu()
     heat = (heat / heat.flatten().quantile(0.98)).clamp(max=1)  # a few sink patches would hide the rest
     shown = family.shown_part(image)

@@ -46,12 +46,6 @@ def is_stock(kind: type) -> bool:
     return kind.__module__.startswith("transformers.")
 
 
-def options_of(patched: object) -> Options | None:
-    """The options of a patched model or a linked processor."""
-    family = vars(patched).get("_mmkernels")
-    return family and family.current_options()
-
-
 def record_options(options: Options) -> dict[str, Any]:
     return {"format": FORMAT, "options": asdict(options)}
 

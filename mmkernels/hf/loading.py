@@ -22,11 +22,8 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, PROCESSOR_NAME,
 
 from mmkernels.hf import adapters
 from mmkernels.hf.checkpoint import PREFIX, Location, take_options
-from mmkernels.hf.core.parts import model_type
-from mmkernels.hf.families import FAMILIES
-from mmkernels.hf.families.base import Family
 from mmkernels.hf.options import Options
-from mmkernels.hf.patching import patch
+from mmkernels.hf.patching import add_weights, patch
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _SPEED_ARGUMENTS = ("kernels", "cuda_graphs")
@@ -151,13 +148,6 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     raise ValueError(f"transformers has no model class for the type {config.model_type!r}")
 
 
-def family_for(config: PreTrainedConfig, options: Options) -> Family:
-    """The description of a model that is not in this process, for counting its tokens."""
-    family = FAMILIES[model_type(config)](config)
-    family.options, family.merger.window = options, options.merge_window
-    return family
-
-
 def _with_new_modules(stock: type[PreTrainedModel], options: Options) -> type[PreTrainedModel]:
     """A class that has the new weights from construction, so they are loaded, sharded and placed like all others.
 
@@ -167,7 +157,7 @@ def _with_new_modules(stock: type[PreTrainedModel], options: Options) -> type[Pr
 
     def build(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         stock.__init__(model, *args, **kwargs)
-        patch(model, **asdict(options))
+        add_weights(model, options)
         model._keep_in_fp32_modules = set(model._keep_in_fp32_modules or ()) | _new_modules(model)
 
     def plan_dtypes(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:

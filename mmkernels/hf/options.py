@@ -17,5 +17,10 @@ class Options:
     @property
     def methods(self) -> list[str]:
         """The options in use that change the maths or add weights."""
-        flags = ("visual_experts", "prompt_cls", "frame_positions")
-        return ["merge_window"] * (self.merge_window != (1, 1)) + [name for name in flags if getattr(self, name)]
+        in_use = {
+            "merge_window": self.merge_window != (1, 1),
+            "visual_experts": self.visual_experts,
+            "prompt_cls": self.prompt_cls,
+            "frame_positions": self.frame_positions,
+        }
+        return [name for name, is_on in in_use.items() if is_on]

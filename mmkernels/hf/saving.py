@@ -8,8 +8,9 @@ from typing import Any
 from transformers import PreTrainedModel, ProcessorMixin
 
 from mmkernels.hf import adapters, checkpoint
-from mmkernels.hf.checkpoint import Location, options_of
+from mmkernels.hf.checkpoint import Location
 from mmkernels.hf.core.overrides import override
+from mmkernels.hf.core.state import options_of
 from mmkernels.hf.options import Options
 
 

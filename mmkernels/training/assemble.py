@@ -1,5 +1,6 @@
 """Builds the reference model and its processor from a tower and a language model."""
 
+import inspect
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,11 +8,12 @@ import torch
 import transformers as hf
 
 from mmkernels.hf.core.parts import model_type
-from mmkernels.hf.methods.experts import LANGUAGE_MODELS
-from mmkernels.hf.methods.towers import TOWERS
+from mmkernels.hf.core.structure import count_leading_tokens, layer_stack
 from mmkernels.training.model import Reference, ReferenceConfig, ReferenceModel, new_projector
 from mmkernels.training.processor import FLATTEN_CONTENT, IMAGE, PLAIN_TEMPLATE, ReferenceProcessor
 from mmkernels.training.tokenizer import byte_tokenizer
+
+_LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "logits_scaling")  # LLaVA's head would leave them out
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,27 @@ def offline_spec(name: str) -> ModelSpec:
     raise ValueError(f"the offline models are 'tiny' and 'paper', got {name!r}")
 
 
-def _load(source: Any, kinds: Any, auto: Any, part: str, dtype: torch.dtype) -> Any:
+def _load(source: Any, auto: Any, part: str, dtype: torch.dtype) -> Any:
     config = hf.AutoConfig.from_pretrained(source) if isinstance(source, str) else source.from_dict(source.to_dict())
     config = getattr(config, part, config)  # one half of a CLIP
-    if model_type(config) not in kinds:
-        raise ValueError(f"the model type {model_type(config)!r} is not supported here; these are: {', '.join(kinds)}")
+    if type(config) not in (hf.MODEL_MAPPING if auto is hf.AutoModel else hf.MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise ValueError(f"the model type {model_type(config)!r} is not supported here: {auto.__name__} can't build it")
     return (
         auto.from_pretrained(source, config=config, dtype=dtype)
         if isinstance(source, str)
         else auto.from_config(config, dtype=dtype)
     )
+
+
+def _check_parts(tower: hf.PreTrainedModel, llm: hf.PreTrainedModel, encoder: hf.PreTrainedModel | None) -> None:
+    arguments = list(inspect.signature(tower.forward).parameters)
+    has_grid = hasattr(tower.config, "image_size") and hasattr(tower.config, "patch_size") and layer_stack(tower)
+    if not has_grid or hasattr(tower.config, "depths") or {"grid_thw", "image_sizes"} & set(arguments):
+        raise ValueError(f"the tower {model_type(tower.config)!r} is not supported here: it must be a ViT for tiles")
+    if any(getattr(llm.config, name, None) not in (None, 1) for name in _LOGIT_CHANGES):
+        raise ValueError(f"the LLM {model_type(llm.config)!r} is not supported here: it scales or caps its logits")
+    if encoder is not None and not isinstance(encoder, hf.CLIPTextModel):
+        raise ValueError(f"the prompt encoder {model_type(encoder.config)!r} is not supported here: it must be CLIP's")
 
 
 def _tokenizer(source: Any) -> Any:
@@ -65,13 +78,10 @@ def assemble(
 ) -> tuple[Any, Any]:
     """An unpatched model with a new projector, and its processor. `spec` may name an offline model."""
     spec = replace(offline_spec(spec) if isinstance(spec, str) else spec or ModelSpec(), **changes)
-    tower = _load(
-        spec.tower, [kind for kind in TOWERS if TOWERS[kind].layers != "blocks"], hf.AutoModel, "vision_config", dtype
-    )
-    llm = _load(spec.llm, LANGUAGE_MODELS, hf.AutoModelForCausalLM, "text_config", dtype)
-    encoder = spec.prompt_encoder and _load(
-        spec.prompt_encoder, ["clip_text_model"], hf.AutoModel, "text_config", dtype
-    )
+    tower = _load(spec.tower, hf.AutoModel, "vision_config", dtype)
+    llm = _load(spec.llm, hf.AutoModelForCausalLM, "text_config", dtype)
+    encoder = spec.prompt_encoder and _load(spec.prompt_encoder, hf.AutoModel, "text_config", dtype)
+    _check_parts(tower, llm, encoder)
 
     tokenizer = _tokenizer(spec.llm)
     tokenizer.add_tokens([IMAGE], special_tokens=True)
@@ -90,7 +100,7 @@ def assemble(
         text_config=llm.config,
         image_token_index=tokenizer.convert_tokens_to_ids(IMAGE),
         vision_feature_layer=spec.feature_layer,
-        vision_feature_select_strategy="full" if TOWERS[model_type(tower.config)].cls is None else "default",
+        vision_feature_select_strategy="default" if count_leading_tokens(tower) else "full",
         tie_word_embeddings=llm.config.tie_word_embeddings,
         tile=spec.tile or own_tile,
         projector=spec.projector,
@@ -100,7 +110,7 @@ def assemble(
     with torch.device("meta"):
         model = ReferenceModel(config)
     base = model.model
-    base.vision_tower, base.language_model, model.lm_head = tower, llm.model, llm.lm_head
+    base.vision_tower, base.language_model, model.lm_head = tower, llm.base_model, llm.get_output_embeddings()
     base.multi_modal_projector = new_projector(config).to(dtype)
     if encoder:
         base.prompt_encoder = encoder

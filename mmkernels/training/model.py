@@ -1,7 +1,5 @@
 """The reference model: transformers' LLaVA with a choice of tower, projector and prompt encoder."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from transformers import (
@@ -12,11 +10,13 @@ from transformers import (
     CLIPTextModel,
     LlavaConfig,
     LlavaForConditionalGeneration,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 
 from mmkernels.hf import register_family
 from mmkernels.hf.families.llava import Llava
-from mmkernels.hf.methods import prompts
+from mmkernels.hf.processing.turns import Turns
 from mmkernels.training.processor import ReferenceProcessor
 from mmkernels.training.projectors import make_projector
 
@@ -43,7 +43,7 @@ class ReferenceModel(LlavaForConditionalGeneration):
         self.post_init()
 
 
-def new_projector(config: Any) -> nn.Module:
+def new_projector(config: ReferenceConfig) -> nn.Module:
     tower, width = config.vision_config, config.text_config.hidden_size
     return make_projector(
         config.projector, tower.hidden_size, tower.num_attention_heads, width, config.resampler_tokens
@@ -54,7 +54,7 @@ def new_projector(config: Any) -> nn.Module:
 class Reference(Llava):
     name = "Reference model"
     model_types = (ReferenceConfig.model_type,)
-    tokenizers: tuple[Any, Any] | None = None
+    tokenizers: tuple[PreTrainedTokenizerBase, PreTrainedTokenizerBase] | None = None
 
     def image_size(self) -> tuple[int, int]:
         return self.config.tile, self.config.tile
@@ -66,19 +66,19 @@ class Reference(Llava):
         return self._resampled() or super().tokens_per_view()
 
     def _resampled(self) -> int:
-        return self.config.resampler_tokens * (self.config.projector == "resampler")
+        return self.config.resampler_tokens if self.config.projector == "resampler" else 0
 
-    def meet(self, processor: Any) -> None:
+    def read_processor(self, processor: ReferenceProcessor) -> None:
         if self.config.prompt_encoder is not None:
             self.tokenizers = processor.tokenizer, processor.prompt_tokenizer
 
-    def prompt_width(self, base: Any) -> int:
+    def prompt_width(self, base: PreTrainedModel) -> int:
         return (
             super().prompt_width(base) if self.config.prompt_encoder is None else base.prompt_encoder.config.hidden_size
         )
 
     @torch.no_grad()
-    def encode_prompts(self, base: Any, turns: prompts.Turns) -> Tensor:
+    def encode_prompts(self, base: PreTrainedModel, turns: Turns) -> Tensor:
         if self.config.prompt_encoder is None:
             return super().encode_prompts(base, turns)
         if self.tokenizers is None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from mmkernels.hf.methods.forwards import STATE
+from mmkernels.hf.core.state import family_in
 from mmkernels.training.arguments import check_optimizer, check_trainer, stage_arguments
 from mmkernels.training.batches import CheckingCollator, Collator
 from mmkernels.training.data import Data
@@ -122,7 +122,7 @@ def _collator(recipe: Recipe, model: Any, processor: Any, arguments: Any, as_for
     for stage in recipe.stages:
         check_stage(model, stage)
     check_optimizer(arguments, model)
-    family = getattr(model, STATE)
+    family = family_in(model)
     placeholder_ids = [family.token_id(name) for name in family.inputs]
     return Collator(processor, placeholder_ids, recipe.max_length, recipe.frames, as_format_1)
 

@@ -12,8 +12,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing import BaseProcessingInfo
 
 from mmkernels.hf.core.overrides import override
+from mmkernels.hf.families import family_for
 from mmkernels.hf.families.base import Family
-from mmkernels.hf.loading import family_for
 from mmkernels.nn import PromptAdapter
 from mmkernels.vllm import experts, prompts
 from mmkernels.vllm.config import options_of

@@ -11,9 +11,9 @@ from vllm.inputs import MultiModalInput
 from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, PlaceholderRange
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
 
-from mmkernels.hf.methods.prompts import find_turns
 from mmkernels.hf.processing.answers import Chat
 from mmkernels.hf.processing.prompt import find_prompt
+from mmkernels.hf.processing.turns import find_turns
 
 PROMPT_IDS = "prompt_ids"
 
@@ -48,9 +48,9 @@ class WithPrompts(BaseMultiModalProcessor):
         if not (prompt & ~placed).any() and len(inputs.prompt) == len(items):  # bare placeholders, as in profiling
             texts = [ids.new_zeros(1) for _ in items]
         else:
-            turns = find_turns(ids, prompt, placed, placed, None)
+            turns = find_turns(ids, prompt, placed, placed, None, pack=False)
             ends = [int(turns.last[0, place.extract_embeds_range()[0][0]]) for *_, place in items]
-            texts = [turns.ids[0, end - int(turns.positions[0, end]) : end + 1].clone() for end in ends]
+            texts = [turns.ids.flatten()[end - int(turns.positions.flatten()[end]) : end + 1].clone() for end in ends]
         for (modality, index, _), text in zip(items, texts, strict=True):
             field = MultiModalBatchedField(keep_on_cpu=True)
             output["mm_kwargs"][modality][index][PROMPT_IDS] = MultiModalFieldElem(text, field)

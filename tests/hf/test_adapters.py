@@ -188,7 +188,7 @@ def test_ask_takes_an_adapter(base, tmp_path, capsys):
     assert capsys.readouterr().out.strip() == processor.decode(tokens, skip_special_tokens=True).strip()
 
 
-@pytest.mark.parametrize("wrap_first", [False])
+@pytest.mark.parametrize("wrap_first", [True, False])
 @pytest.mark.parametrize("targets", [["q_proj"], "all-linear"])
 def test_the_merger_outlives_a_saved_projector(targets, wrap_first, base):
     config = lora(targets, modules_to_save=["multi_modal_projector"])

@@ -10,7 +10,7 @@ import mmkernels
 from mmkernels.hf.methods.marks import cache_of
 from tests.hf.test_methods import VIDEO
 from tests.support import models
-from tests.support.models import FAMILIES, assert_same, build, conversation, encode, picture
+from tests.support.models import EVERY_FAMILY, assert_same, build, conversation, encode, picture
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -30,7 +30,11 @@ def extended(inputs, ids):
 
 @torch.no_grad()
 def teacher_forced(model, inputs, ids):
-    return model(**extended(inputs, ids), use_cache=False).logits[0, inputs["input_ids"].shape[1] - 1 : -1]
+    whole, length = extended(inputs, ids), inputs["input_ids"].shape[1]
+    if model.config.model_type == "paligemma":  # it has no chat template, and reads tokens of type 0 in both directions
+        whole["token_type_ids"][:, length:] = 1
+        whole["prompt_mask"] = whole["token_type_ids"] == 0
+    return model(**whole, use_cache=False).logits[0, length - 1 : -1]
 
 
 @pytest.mark.parametrize(
@@ -38,8 +42,10 @@ def teacher_forced(model, inputs, ids):
     [{}, {"do_sample": True}, {"use_cache": False}, {"cache_implementation": "static"}],
     ids=["greedy", "sampling", "no cache", "static cache"],
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_left_padded_batch(family, options, device):
+    if family == "paligemma" and options == {"use_cache": False}:
+        pytest.skip("without a cache, the stock model reads its own answer in both directions")
     model, processor = trained(family)
     chats = [conversation([picture(), "A?"]), conversation([picture(seed=1), picture(30, 60, 2), "And these?"])]
     output = model.to(device).generate(**encode(processor, *chats, side="left").to(device), **options, **DETAILS)
@@ -49,7 +55,7 @@ def test_left_padded_batch(family, options, device):
         assert_same(torch.stack(output.logits)[:, row], teacher_forced(model, solo, ids))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_beams(family):
     model, processor = trained(family)
     chats = [conversation([picture(), "A?"]), conversation([picture(seed=1), "And this?"])]
@@ -65,7 +71,7 @@ def test_beams(family):
         assert_same(output.sequences_scores[row], scores[range(5), new].sum())
 
 
-@pytest.mark.parametrize("family", ["llava_onevision", "internvl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["llava_onevision", "internvl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4"])
 def test_video(family):
     model, processor = trained(family)
     inputs = encode(processor, conversation([VIDEO, picture(), "What moves?"]))

@@ -11,7 +11,7 @@ import transformers as hf
 import mmkernels
 from mmkernels.hf import Family, families, register_family
 from tests.support import models
-from tests.support.models import ALL_METHODS, FAMILIES, assert_differs, assert_same, build, sample_batch
+from tests.support.models import ALL_METHODS, EVERY_FAMILY, assert_differs, assert_same, build, sample_batch
 
 
 def trained(family="llava", **options):
@@ -30,7 +30,7 @@ def snapshot(model):
     return [(name, type(module), set(vars(module)), dict(vars(type(module)))) for name, module in model.named_modules()]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_save_and_load(family, tmp_path):
     model, processor = trained(family)
     # Start from AutoProcessor, as users do: it may choose another resize back end than the class built by hand.
@@ -43,7 +43,10 @@ def test_save_and_load(family, tmp_path):
     loaded, loaded_processor = mmkernels.from_pretrained(tmp_path)
     assert type(loaded) is type(model)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert torch.equal(logits(loaded, loaded_processor), logits(model, processor))
+    if family == "qwen3_5_moe":  # the stock model, too, rounds differently once it is loaded
+        assert_same(logits(loaded, loaded_processor), logits(model, processor))
+    else:
+        assert torch.equal(logits(loaded, loaded_processor), logits(model, processor))
     for loader in (hf.AutoModelForImageTextToText, type(model)):
         with pytest.raises(Exception, match=r"mmkernels\.from_pretrained"):
             loader.from_pretrained(tmp_path, dtype=torch.float32)
@@ -118,7 +121,7 @@ def test_offloading(patch_first, tmp_path):
         loaded, _ = mmkernels.from_pretrained(tmp_path, **options)
     else:
         loaded = type(model).from_pretrained(tmp_path, **options)
-        mmkernels.patch(loaded, visual_experts=True, prompt_cls=True)
+        mmkernels.patch(loaded, processor, visual_experts=True, prompt_cls=True)
     assert any(weight.is_meta for weight in loaded.parameters())
     assert_same(logits(loaded, processor), logits(model, processor))
 
@@ -146,7 +149,7 @@ def test_copies_are_independent(family):
     assert_same(logits(twin.to(torch.float64), processor).float(), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_patch_twice_then_unpatch(family):
     (model, processor), (other, other_processor) = build(family), build(family)
     expected = logits(model, processor)
@@ -183,8 +186,17 @@ def test_trained_weights_are_not_dropped_unasked(options):
     ("make", "options", "message"),
     [
         (lambda: build("qwen2_5_vl")[0], {"visual_experts": True, "frame_positions": True}, "3D positions"),
-        (lambda: build("qwen3_vl")[0], {"prompt_cls": True}, "no place for a prefix"),
-        (lambda: build("llava", "clip", "phi3")[0], {"visual_experts": True}, "'phi3' is not supported"),
+        (lambda: build("llava", "swin")[0], {"prompt_cls": True}, "one stack of attention layers"),
+        (
+            lambda: hf.MambaModel(hf.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1)),
+            {"visual_experts": True},
+            "finds no attention",
+        ),
+        (
+            lambda: hf.MambaModel(hf.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1)),
+            {"frame_positions": True},
+            "takes position_ids",
+        ),
         (lambda: build("llava")[0], {"visual_experts": True, "merge_window": 0}, "window must be at least 1"),
         (lambda: build("llava")[0], {"visual_experts": True, "prompt_cls": True, "adapter_depth": 0}, "depth must be"),
         (lambda: build("llava")[0], {"expert_rank": 4}, "need visual_experts"),
@@ -195,7 +207,7 @@ def test_trained_weights_are_not_dropped_unasked(options):
             "softcapping",
         ),
         (
-            lambda: hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=12, vocab_size=8)),
+            lambda: hf.T5Model(hf.T5Config(num_layers=1, d_model=8, d_ff=8, vocab_size=8)),
             {"visual_experts": True},
             "no description",
         ),

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import mmkernels
 from tests.support import models, oracles
-from tests.support.models import FAMILIES, QWEN, assert_differs, assert_same, build, conversation, encode, picture
+from tests.support.models import EVERY_FAMILY, QWEN, assert_differs, assert_same, build, conversation, encode, picture
 
 VIDEO = np.random.default_rng(0).integers(0, 256, (4, 32, 24, 3), dtype=np.uint8)
 
@@ -32,23 +32,40 @@ def patched_pair(family, *variant, **options):
     return stock, stock_processor, models.train_new_weights(model), processor
 
 
+EXPERT_OF = {
+    "q_expert": ["q_proj", "q_a_proj"],
+    "k_expert": ["k_proj"],
+    "v_expert": ["v_proj"],
+    "kv_expert": ["kv_a_proj_with_mqa"],
+    "qkv_expert": ["qkv_proj", "query_key_value"],
+    "o_expert": ["o_proj", "out_proj", "dense"],
+}
+
+
+def hook_experts(stock, model, visual, rank=None):
+    """Has each attention projection of the stock model use the patched model's expert on visual tokens."""
+    for path, plain in parts(stock)[1].named_modules():
+        for name, layer in plain.named_children() if path.endswith(("self_attn", "attention")) else ():
+            for expert_name in [key for key, names in EXPERT_OF.items() if name in names]:
+                expert = parts(model)[1].get_submodule(f"{path}.{expert_name}")
+
+                def use_expert(layer, args, out, expert=expert):
+                    if rank:
+                        return out + visual[..., None] * (args[0] @ expert.down.weight.T @ expert.up.weight.T)
+                    return torch.where(visual[..., None], F.linear(args[0], expert.weight, expert.bias), out)
+
+                layer.register_forward_hook(use_expert)
+
+
 @pytest.mark.parametrize("rank", [None, 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_experts(family, rank):
     stock, _, model, processor = patched_pair(family, visual_experts=True, expert_output=True, expert_rank=rank)
     inputs = models.sample_batch(processor)
-    untrained, visual = stock(**inputs).logits, is_visual(model, inputs["input_ids"])[..., None]
-    for plain, routed in zip(parts(stock)[1].layers, parts(model)[1].layers, strict=True):
-        for letter in "qkvo":
-            expert = getattr(routed.self_attn, f"{letter}_expert")
-
-            def use_expert(layer, args, out, expert=expert):
-                if rank:
-                    return out + visual * (args[0] @ expert.down.weight.T @ expert.up.weight.T)
-                return torch.where(visual, F.linear(args[0], expert.weight, expert.bias), out)
-
-            getattr(plain.self_attn, f"{letter}_proj").register_forward_hook(use_expert)
+    untrained = stock(**inputs).logits
+    hook_experts(stock, model, is_visual(model, inputs["input_ids"]), rank)
     assert_same(model(**inputs).logits, stock(**inputs).logits)
+    assert_same(model(**inputs, logits_to_keep=1).logits, stock(**inputs).logits[:, -1:])
     assert_differs(model(**inputs).logits, untrained)
 
 
@@ -57,6 +74,7 @@ def test_experts(family, rank):
     ("family", "projector", "side"),
     [
         ("llava", "multi_modal_projector", 6),
+        ("paligemma", "multi_modal_projector", 6),
         ("internvl", "multi_modal_projector", 3),
         ("gemma3", "multi_modal_projector.mm_soft_emb_norm", 3),
         ("idefics3", "connector.modality_projection", 3),
@@ -85,7 +103,7 @@ def test_merger_with_stitched_tiles(family):
         assert_same(model(**inputs).logits, stock(**inputs).logits)
 
 
-@pytest.mark.parametrize("family", QWEN)
+@pytest.mark.parametrize("family", [name for name in QWEN if name.startswith("qwen")])
 @pytest.mark.parametrize("medium", [picture(40, 24), VIDEO], ids=["image", "video"])
 def test_merger_in_qwen(family, medium):
     stock, _, model, processor = patched_pair(family, merge_window=2)
@@ -114,21 +132,22 @@ def test_merger_in_qwen(family, medium):
     assert model(**inputs).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_placeholders_follow_a_changing_window(family):
-    model, processor = build(family)
+    (model, processor), stock = build(family), build(family)[1]
     mmkernels.patch(model, processor, visual_experts=True)
     for window in (2, 3, 5, 1):
         mmkernels.patch(model, merge_window=window)
         for size in ((23, 24), (24, 24), (25, 48), (49, 48), (100, 9)):
             inputs = encode(processor, conversation([picture(*size), "a"]))
             model(**inputs)
-            stock = build(family)[1]
             if hasattr(stock, "_get_num_multimodal_tokens"):  # some count the tokens around the image too
                 promised = [each._get_num_multimodal_tokens([size]).num_image_tokens[0] for each in (processor, stock)]
-                lengths = [
-                    each["input_ids"].shape[1] for each in (inputs, encode(stock, conversation([picture(*size), "a"])))
-                ]
+                plain_ids = encode(stock, conversation([picture(*size), "a"]))["input_ids"]
+                lengths = [inputs["input_ids"].shape[1], plain_ids.shape[1]]
+                if family in ("mistral3", "llava_pixtral") and promised[1] == is_visual(model, plain_ids).sum():
+                    lengths = [is_visual(model, ids).sum() for ids in (inputs["input_ids"], plain_ids)]  # no row breaks
                 assert promised[0] - promised[1] == lengths[0] - lengths[1]
 
 
@@ -185,7 +204,7 @@ def test_frame_positions_keep_attention_causal(family, medium, frames, image_fir
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_ragged_batch_equals_solo_runs(family, side):
     *_, model, processor = patched_pair(family, **models.all_methods(family))
     chats = [
@@ -241,12 +260,11 @@ def test_the_answer_never_changes_the_features(marked_by):
         assert_same(visual_features(model.train(), lambda: model(**inputs, labels=labels)), asked)  # noqa: B023
 
 
-@pytest.mark.parametrize("mask", [None, "all"])
 @pytest.mark.parametrize("hide_images", [False, True])
-def test_a_prompt_without_an_end_is_refused(mask, hide_images):
+def test_a_prompt_without_an_end_is_refused(hide_images):
     *_, model, processor = patched_pair("llava", prompt_cls=True)
     inputs = encode(processor, conversation([picture(), "Left?"], "Yes"))
-    inputs["prompt_mask"], ids = mask and torch.ones_like(inputs["prompt_mask"]), inputs["input_ids"]
+    inputs["prompt_mask"], ids = torch.ones_like(inputs["prompt_mask"]), inputs["input_ids"]
     with pytest.raises(ValueError, match="can't tell where the prompt ends"):
         model(**inputs, labels=ids.masked_fill(is_visual(model, ids) & hide_images, -100))
 

@@ -134,6 +134,11 @@ def restore(owner: object) -> None:
                 own[slot] = replacement.stock
 
 
+def has_instance_forward(module: nn.Module) -> bool:
+    """Whether another library has given this one module a forward in place of its class's."""
+    return getattr(_innermost(module, "forward"), "__func__", None) is not type(module).forward
+
+
 def has_stock_forward(module: nn.Module) -> bool:
     """False once another library or a subclass has changed the forward, which then must not be replaced."""
     function = getattr(_innermost(module, "forward"), "__func__", None)

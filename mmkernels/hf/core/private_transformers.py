@@ -1,8 +1,12 @@
 """What mmkernels needs of transformers that has no public name."""
 
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import output_capturing
 
 ATTENTION_NAME = "_attn_implementation"  # the config's attribute
+HUB_FUNCTIONS = "_kernel_funcs"  # where a module keeps its own copies of the functions that the kernels hub may replace
 
 
 def attention_name(config: object) -> str | None:
@@ -19,3 +23,29 @@ def is_recording_outputs() -> bool:
     """Whether those hooks are collecting for a call that is running. If that can't be told, they may be."""
     collector = getattr(output_capturing, "_active_collector", None)
     return collector is None or bool(collector.get())
+
+
+def source_name(config: PreTrainedConfig) -> str:
+    """The name or folder from which other libraries would load the model again."""
+    return getattr(config, "_name_or_path", "")
+
+
+def set_source_name(config: PreTrainedConfig, name: str) -> None:
+    config._name_or_path = name
+
+
+def parallel_plan(model: PreTrainedModel) -> dict[str, str]:
+    """The tensor-parallel style of each pattern of module paths."""
+    return getattr(model, "_tp_plan", None) or {}
+
+
+def extend_parallel_plan(model: PreTrainedModel, styles: dict[str, str]) -> None:
+    if styles:
+        model._tp_plan = parallel_plan(model) | styles
+
+
+def shard_like(layer: nn.Module, style: str, mesh: DeviceMesh) -> nn.Module:
+    """Give a layer whose weights are already sharded the forward of that style."""
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+    return ALL_PARALLEL_STYLES[style].install_forward(layer, mesh)

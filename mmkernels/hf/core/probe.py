@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from mmkernels.hf.core.overrides import has_stock_forward, is_library_code
-from mmkernels.hf.core.private_transformers import ATTENTION_NAME
+from mmkernels.hf.core.private_transformers import ATTENTION_NAME, HUB_FUNCTIONS
 from mmkernels.runtime import backends
 from mmkernels.runtime.private_torch import has_hooks
 
 Result = TypeVar("Result")
 _SCALARS = (bool, int, float, str, tuple, type(None))
 _MAGNITUDES = (1e-3, 1.0, 1.0, 3.0, 1e2, 1e4)  # small rows show an epsilon, and large ones a clamp
-_MODULE_STATE = frozenset(vars(nn.Module()))
+_MODULE_STATE = frozenset((*vars(nn.Module()), HUB_FUNCTIONS))
 
 
 class Unrecognised(Exception):
@@ -198,8 +198,10 @@ class Probe:
     def checked(self) -> Checked:
         home = sys.modules[inspect.unwrap(self.kind.forward).__module__]
         helpers = {name: getattr(home, name, None) for name in sorted(self.names()) if "eager" not in name}
-        helpers = {name: helper for name, helper in helpers.items() if inspect.isfunction(helper)}
-        if not all(map(is_library_code, (*helpers.values(), *self.methods.values()))):
+        functions = {name: helper for name, helper in helpers.items() if inspect.isfunction(helper)}
+        # With the `kernels` package, some of transformers' functions are modules.
+        helpers = functions | {name: helper for name, helper in helpers.items() if isinstance(helper, nn.Module)}
+        if not all(map(is_library_code, (*functions.values(), *self.methods.values()))):
             raise Unrecognised("its forward calls code that is not transformers' own")
         listed = tuple((home.__name__, name, helper) for name, helper in helpers.items())
         return Checked(tuple(self.methods.items()), listed, tuple(self.settings.items()))

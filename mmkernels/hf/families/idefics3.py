@@ -6,9 +6,7 @@ from mmkernels.hf.families.base import Family
 class Idefics3(Family):
     name = "Idefics3 / SmolVLM"
     model_types = ("idefics3", "smolvlm")
-    tower_path = "vision_model"
     projector_path = "connector.modality_projection"
-    language_model_path = "text_model"
     global_view = -1
 
     def grid(self) -> tuple[int, int]:

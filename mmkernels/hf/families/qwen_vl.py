@@ -1,72 +1,52 @@
-"""Qwen-VL packs images of any size into one sequence, and its projector sits inside the tower.
+"""Qwen-VL and GLM-4V pack images of any size into one sequence, and their projectors sit inside the tower."""
 
-With a window, the tower's projectors pass their input through, and are applied after pooling. Everything outside the
-tower, from placeholder counts to 3D positions, sees each image as if it had the merged grid.
-"""
-
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from mmkernels.hf.core.overrides import override, override_by_keyword
-from mmkernels.hf.core.state import call_with, scope
-from mmkernels.hf.families.base import Family
-from mmkernels.hf.processing.placeholders import Patched
-
-_GRIDS = ("image_grid_thw", "video_grid_thw")
+from mmkernels.hf.core.overrides import override_by_keyword
+from mmkernels.hf.families.base import Grid, Inputs
+from mmkernels.hf.families.varying import VaryingGrids, required
 
 
-class QwenProcessor(Patched):
-    def _replace(self, modality: str, inputs: Any, *args: Any, **kwargs: Any) -> str:
-        merged = self._mmkernels.with_merged_grids(dict(inputs))
-        return getattr(self.stock_class, f"replace_{modality}_token")(self, merged, *args, **kwargs)
-
-    def replace_image_token(self, image_inputs: Any, *args: Any, **kwargs: Any) -> str:
-        return self._replace("image", image_inputs, *args, **kwargs)
-
-    def replace_video_token(self, video_inputs: Any, *args: Any, **kwargs: Any) -> str:
-        return self._replace("video", video_inputs, *args, **kwargs)
-
-    def _get_num_multimodal_tokens(self, image_sizes: Any = None, video_sizes: Any = None, **kwargs: Any) -> Any:
-        """The stock method gives no grids, so they come from running the processors on blank inputs."""
-        counts = self.stock_class._get_num_multimodal_tokens(self, image_sizes, video_sizes, **kwargs)  # type: ignore[attr-defined]
-        for modality, sizes in (("image", image_sizes), ("video", video_sizes)):
-            if sizes is not None and self._mmkernels.merger.window != (1, 1):
-                blanks = [torch.zeros(*size[:-2], 3, *size[-2:], dtype=torch.uint8) for size in sizes]
-                part = getattr(self, f"{modality}_processor")
-                grids = self._mmkernels.with_merged_grids(dict(part(blanks, **kwargs)))[f"{modality}_grid_thw"]
-                setattr(counts, f"num_{modality}_tokens", (grids.prod(1) // part.merge_size**2).tolist())
-        return counts
-
-
-class Qwen25VL(Family):
-    name = "Qwen2.5-VL"
-    model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
-    tower_path = "visual"
+class Qwen2VL(VaryingGrids):
+    name = "Qwen2-VL"
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
+    projector_path = "visual.merger"
     inputs: ClassVar[dict[str, str]] = {"image": "pixel_values", "video": "pixel_values_videos"}
-    unsupported: ClassVar[dict[str, str]] = {
-        "frame_positions": "it has 3D positions of its own",
-        "prompt_cls": "its tower packs images and windows into one sequence, with no place for a prefix token",
-    }
-    processor_mixin = QwenProcessor
+    unsupported: ClassVar[dict[str, str]] = {"frame_positions": "it has 3D positions of its own"}
 
-    def with_merged_grids(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def grids(self, modality: str, inputs: Inputs) -> list[Grid]:
+        side, sizes = self.config.vision_config.spatial_merge_size, required(inputs, f"{modality}_grid_thw").tolist()
+        return [(height // side, width // side) for frames, height, width in sizes for _ in range(frames)]
+
+    def with_merged_grids(self, inputs: Inputs) -> dict[str, Any]:
         side, merged = self.config.vision_config.spatial_merge_size, dict(inputs)
-        for key in _GRIDS:
+        for key in ("image_grid_thw", "video_grid_thw"):
             if inputs.get(key) is not None and self.merger.window != (1, 1):
                 frames, height, width = torch.as_tensor(inputs[key]).unbind(1)
-                rows, cols = self.merger.merged_grid((height // side, width // side))
-                merged[key] = torch.stack((frames, rows * side, cols * side), dim=1)
+                rows, cols = self.merger.merged_grid((height // side, width // side))  # type: ignore[arg-type]
+                merged[key] = torch.stack((frames, rows * side, cols * side), dim=1)  # type: ignore[arg-type]
         return merged
 
-    def install_merger(self, base: Any) -> None:
-        for modality in self.inputs:
-            override_by_keyword(base, f"get_{modality}_features", _encode, self, f"{modality}_grid_thw")
-        override_by_keyword(base, "get_rope_index", _rope_index, self)
-        override_by_keyword(base.visual, "forward", _run_tower, self)
-        for projector in _projectors(base.visual):
-            override(projector, "forward", _project)
+    def to_cells(self, projector: Any, features: Tensor, *others: Any) -> Tensor:
+        return features.view(-1, projector.hidden_size)
+
+    def project(self, projector: nn.Module, cells: Tensor) -> Tensor:
+        return projector(cells.view(-1, cells.shape[1] // self.config.vision_config.spatial_merge_size**2))
+
+    def install_merger(self, base: PreTrainedModel) -> None:
+        super().install_merger(base)
+        override_by_keyword(base, "get_rope_index", _merged_positions, self)
+
+    def packed_lengths(self, tower_inputs: Inputs) -> list[int]:
+        return [height * width for frames, height, width in tower_inputs["grid_thw"].tolist() for _ in range(frames)]
+
+    def prompt_arguments(self, positions: Tensor) -> dict[str, Any]:
+        return {"position_ids": positions.expand(4, -1, -1)}  # the first of four tells packed texts apart
 
     def blank_image(self) -> dict[str, Tensor]:
         tower = self.config.vision_config
@@ -74,40 +54,40 @@ class Qwen25VL(Family):
         return {"pixel_values": torch.ones(side * side, values), "image_grid_thw": torch.tensor([[1, side, side]])}
 
 
-class Qwen3VL(Qwen25VL):
+class Qwen25VL(Qwen2VL):
+    name = "Qwen2.5-VL"
+    model_types = ("qwen2_5_vl",)
+
+
+class Qwen3VL(Qwen2VL):
     name = "Qwen3-VL"
-    model_types = ("qwen3_vl",)
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
+
+    def projector_paths(self, base: PreTrainedModel) -> list[str]:
+        count = len(self.config.vision_config.deepstack_visual_indexes)
+        return [self.projector_path, *[f"visual.deepstack_merger_list.{index}" for index in range(count)]]
 
 
-def _projectors(tower: Any) -> list[Any]:
-    return [tower.merger, *getattr(tower, "deepstack_merger_list", ())]
+class Qwen35(Qwen2VL):
+    name = "Qwen3.5"
+    model_types = ("qwen3_5", "qwen3_5_moe")
 
 
-def _rope_index(base: Any, stock: Any, family: Qwen25VL, inputs: dict[str, Any]) -> Any:
+class Glm4V(Qwen2VL):
+    """A convolution has made the cells before the projector, and a video's placeholders are image tokens."""
+
+    name = "GLM-4V"
+    model_types = ("glm4v", "glm4v_moe")
+
+    def token_id(self, modality: str) -> int:
+        return self.config.image_token_id
+
+    def to_cells(self, projector: Any, features: Tensor, *others: Any) -> Tensor:
+        return features
+
+    def project(self, projector: nn.Module, cells: Tensor) -> Tensor:
+        return projector(cells)
+
+
+def _merged_positions(base: PreTrainedModel, stock: Callable[..., Any], family: Qwen2VL, inputs: Inputs) -> Any:
     return stock(**family.with_merged_grids(inputs))
-
-
-def _encode(base: Any, stock: Any, family: Qwen25VL, key: str, inputs: dict[str, Any]) -> Any:
-    if family.merger.window == (1, 1) or scope.grids is not None:  # Qwen3-VL encodes video through its image method
-        return stock(**inputs)
-    return call_with({"grids": inputs[key]}, stock, **family.with_merged_grids(inputs))
-
-
-def _project(projector: Any, stock: Any, x: Tensor) -> Tensor:
-    return stock(x) if scope.grids is None else x.view(-1, projector.hidden_size)
-
-
-def _run_tower(tower: Any, stock: Any, family: Qwen25VL, inputs: dict[str, Any]) -> Any:
-    if scope.grids is None:
-        return stock(**inputs)
-    output, side = stock(**{**inputs, "grid_thw": scope.grids}), tower.spatial_merge_size
-    grids = [(height // side, width // side) for frames, height, width in scope.grids.tolist() for _ in range(frames)]
-    cells = [output.pooler_output, *(output.get("deepstack_features") or ())]
-    projected = [
-        call_with({"grids": None}, projector, family.merger(part, grids).view(-1, tower.config.hidden_size))
-        for projector, part in zip(_projectors(tower), cells, strict=True)
-    ]
-    output.pooler_output = projected[0]
-    if len(projected) > 1:
-        output.deepstack_features = projected[1:]
-    return output

@@ -1,104 +1,215 @@
 """Visual experts in a language model's attention.
 
-The plan reaches each layer as a keyword argument, so a checkpointed layer is redone with the plan it first ran with.
+The attention's own forward runs, on a view of the module whose projections route each token. The plan reaches each
+layer as a keyword argument, so a checkpointed layer is redone with the plan that it first ran with.
 """
 
-import sys
-from typing import Any
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+from transformers import PreTrainedModel
 
-from mmkernels.hf.core.overrides import has_stock_forward, override_by_keyword
-from mmkernels.hf.core.parts import model_type
+from mmkernels.hf.core.overrides import has_instance_forward, override
+from mmkernels.hf.core.private_accelerate import execution_device
+from mmkernels.hf.core.private_transformers import parallel_plan, shard_like
+from mmkernels.hf.core.state import ModelState, current
+from mmkernels.hf.core.structure import view_with
+from mmkernels.hf.families.base import Family
+from mmkernels.hf.methods import fused_experts
+from mmkernels.hf.methods.method import Addition, Method
 from mmkernels.hf.options import Options
-from mmkernels.hf.speed.attention import interface as attention_interface
+from mmkernels.hf.report import Report
+from mmkernels.hf.speed.attention import config_for
 from mmkernels.nn.plain import linear_from
-from mmkernels.nn.routed import make_expert, route_layers, route_qkv
+from mmkernels.nn.routed import make_expert, route_layers
+from mmkernels.ops.routed.plan import RoutingPlan, route
 
-LANGUAGE_MODELS = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "gemma3_text": "Gemma 3",
-    "qwen2_5_vl_text": "Qwen2",
-    "qwen3_vl_text": "Qwen3",
+# The names that transformers gives to projections, and their experts' names.
+_INPUT_EXPERTS = {
+    "q_proj": "q_expert",
+    "k_proj": "k_expert",
+    "v_proj": "v_expert",
+    "qkv_proj": "qkv_expert",
+    "query_key_value": "qkv_expert",
+    "Wqkv": "qkv_expert",
+    "q_a_proj": "q_expert",
+    "kv_a_proj_with_mqa": "kv_expert",
 }
-_PARALLEL_STYLES = {"q": "colwise", "k": "colwise", "v": "colwise", "o": "rowwise"}
+_OUTPUT_EXPERTS = {"o_proj": "o_expert", "out_proj": "o_expert", "dense": "o_expert"}
 
 
-def expert_names(options: Options) -> list[str]:
-    return [f"{letter}_expert" for letter in "qkvo"[: 3 + options.expert_output]] if options.visual_experts else []
+class Routing(NamedTuple):
+    plan: RoutingPlan
+    language_model: nn.Module
 
 
-def new_experts(language_model: Any, options: Options) -> list[tuple[nn.Module, str, nn.Module]]:
-    """The missing experts as (attention, name, expert). The model is not changed, so a failure here loses nothing."""
-    made = []
-    for layer in language_model.layers:
-        attention = layer.self_attn
-        for name in expert_names(options):
-            if not has_stock_forward(attention):
-                raise ValueError(f"visual_experts needs transformers' own {type(attention).__name__}.forward")
-            if not hasattr(attention, name):
-                made.append((attention, name, new_expert(attention, name, options, language_model)))
-    return made
+class Site(NamedTuple):
+    """Where one expert belongs."""
+
+    path: str  # of the attention, from the language model
+    attention: nn.Module
+    projection: str
+    expert: str
 
 
-def new_expert(attention: Any, name: str, options: Options, language_model: Any) -> Any:
-    text, rank = getattr(attention, f"{name[0]}_proj"), options.expert_rank
+def find_sites(language_model: nn.Module, options: Options) -> list[Site]:
+    """Layers without such projections, as in hybrid models or where keys and values are shared, get no expert."""
+    names = _INPUT_EXPERTS | _OUTPUT_EXPERTS if options.expert_output else _INPUT_EXPERTS
+    sites = []
+    for path, module in language_model.named_modules():
+        children = dict(module.named_children())
+        if children.keys() & _INPUT_EXPERTS.keys() and not re.search("cross_att|encoder_attn|indexer", path):
+            sites += [Site(path, module, name, expert) for name, expert in names.items() if name in children]
+    return sites
+
+
+class Experts(Method):
+    option = "visual_experts"
+
+    def check(self, base: PreTrainedModel, family: Family, options: Options) -> None:
+        language_model = family.language_model(base)
+        if not (sites := find_sites(language_model, options)):
+            raise ValueError(
+                f"visual_experts finds no attention in {type(language_model).__name__}: "
+                f"no module has a layer named {', '.join(_INPUT_EXPERTS)}"
+            )
+        for site in sites:
+            kind = type(site.attention)
+            if has_instance_forward(site.attention):
+                raise ValueError(f"visual_experts needs {kind.__name__}'s own forward, which has been replaced")
+            if not any(site.projection in _names_in_forward(ancestor) for ancestor in kind.__mro__):
+                raise ValueError(f"visual_experts needs {kind.__name__}.forward to call its {site.projection}")
+
+    def new_modules(self, base: PreTrainedModel, family: Family, options: Options) -> list[Addition]:
+        language_model = family.language_model(base)
+        return [
+            Addition(site.attention, site.expert, _new_expert(site, options, language_model))
+            for site in find_sites(language_model, options)
+            if not hasattr(site.attention, site.expert)
+        ]
+
+    def install(self, model: PreTrainedModel, state: ModelState, report: Report) -> None:
+        sites = find_sites(state.family.language_model(model.base_model), state.family.options)
+        by_attention: dict[nn.Module, dict[str, str]] = {}
+        for site in sites:
+            by_attention.setdefault(site.attention, {})[site.projection] = site.expert
+        forms = {attention: fused_experts.recognise(attention) for attention in by_attention}
+        for attention, experts in by_attention.items():
+            override(attention, "forward", _attend, experts, forms[attention])
+        names = list(dict.fromkeys(site.expert for site in sites))
+        fused = sum(form is not None for form in forms.values())
+        report.new_modules += names
+        report.changes.append(f"visual experts: {', '.join(names)} in {len(forms)} layers, {fused} fused with RoPE")
+
+    @torch.no_grad()
+    def trained(self, base: PreTrainedModel, family: Family) -> set[str]:
+        language_model, options = family.language_model(base), family.options
+        return {
+            site.expert
+            for site in find_sites(language_model, options)
+            if _differs(getattr(site.attention, site.expert), _new_expert(site, options, language_model))
+        }
+
+    def remove(self, model: PreTrainedModel, family: Family) -> None:
+        for key in parallel_styles(model, family):
+            parallel_plan(model).pop(key, None)
+        for site in find_sites(family.language_model(model.base_model), family.options):
+            delattr(site.attention, site.expert)
+
+
+def _names_in_forward(kind: type) -> tuple[str, ...]:
+    forward = inspect.unwrap(vars(kind).get("forward", len))
+    return forward.__code__.co_names if inspect.isfunction(forward) else ()
+
+
+def _new_expert(site: Site, options: Options, language_model: PreTrainedModel) -> nn.Module:
+    text = getattr(site.attention, site.projection)
     weight = getattr(text, "weight", None)
     if isinstance(weight, DTensor):
-        if rank is not None or type(text) is not nn.Linear or "forward" not in vars(text):
+        style = (language_model.config.base_model_tp_plan or {}).get(_pattern(f"{site.path}.{site.projection}"))
+        if options.expert_rank is not None or type(text) is not nn.Linear or not (style and has_instance_forward(text)):
             raise ValueError(
                 "these experts can't be added to a model that is already sharded; patch it first, "
                 "or load a patched checkpoint with mmkernels.from_pretrained"
             )
         expert = linear_from(weight.detach().clone(), None if text.bias is None else text.bias.detach().clone())
-        return ALL_PARALLEL_STYLES[_PARALLEL_STYLES[name[0]]].install_forward(expert, weight.device_mesh)
-    device = next(text.parameters(), language_model.norm.weight).device
-    if hook := getattr(text, "_hf_hook", None):  # offloaded weights wait on the meta device
-        device = hook.execution_device
-    like = torch.empty(0, dtype=language_model.norm.weight.dtype, device=device)
-    return make_expert(text, rank, like).train(text.training)
+        return shard_like(expert, style, weight.device_mesh)
+    # A quantised layer's own tensors don't say what it computes in, but the last norm's do.
+    vectors = [weight for weight in language_model.parameters() if weight.dim() == 1 and weight.is_floating_point()]
+    like = vectors[-1] if vectors else next(language_model.parameters())
+    device = execution_device(text) or next(text.parameters(), like).device
+    return make_expert(text, options.expert_rank, torch.empty(0, dtype=like.dtype, device=device)).train(text.training)
 
 
-def parallel_plan(prefix: str, options: Options) -> dict[str, str]:
-    """Tensor-parallel styles for the experts. Of a low-rank pair, only the layer on the heads' side is split."""
-    plan = {}
-    for name in expert_names(options):
-        part = "" if options.expert_rank is None else ".down" if name[0] == "o" else ".up"
-        plan[f"{prefix}.layers.*.self_attn.{name}{part}".lstrip(".")] = _PARALLEL_STYLES[name[0]]
-    return plan
+def _differs(expert: nn.Module, fresh: nn.Module) -> bool:
+    if type(expert) is not type(fresh):
+        return True
+    # A low-rank expert starts at random, and at zero in `up`.
+    pairs = zip(getattr(expert, "up", expert).parameters(), getattr(fresh, "up", fresh).parameters(), strict=False)
+    return any(not weight.is_meta and not torch.equal(weight, start) for weight, start in pairs)
 
 
-def route_attention(language_model: Any) -> None:
-    for layer in language_model.layers:
-        eager = sys.modules[type(layer.self_attn).forward.__module__].eager_attention_forward
-        override_by_keyword(layer.self_attn, "forward", _attend, eager)
+def _pattern(path: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", path.lstrip("."))
 
 
-def _attend(attention: Any, stock: Any, eager: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-    plan = inputs.pop("routing_plan", None)
+def parallel_styles(model: PreTrainedModel, family: Family) -> dict[str, str]:
+    """Each expert is split as its text layer is. Of a low-rank pair, only the layer on the heads' side is."""
+    language_model, plan, styles = family.language_model(model.base_model), parallel_plan(model), {}
+    prefix = next(name for name, module in model.named_modules() if module is language_model)
+    for site in find_sites(language_model, family.options):
+        if style := plan.get(_pattern(f"{prefix}.{site.path}.{site.projection}")):
+            part = "" if family.options.expert_rank is None else ".down" if site.expert == "o_expert" else ".up"
+            styles[_pattern(f"{prefix}.{site.path}.{site.expert}{part}")] = style
+    return styles
+
+
+def _attend(
+    attention: nn.Module,
+    stock: Callable[..., Any],
+    experts: dict[str, str],
+    form: fused_experts.Form | None,
+    /,
+    *args: Any,
+    routing_plan: RoutingPlan | None = None,
+    **kwargs: Any,
+) -> Any:
+    plan = routing_plan
+    if plan is None and (routing := current.call.routing) is not None:
+        plan = _plan_without_argument(routing)
     if plan is None and not torch.is_grad_enabled():  # decoding; with gradients, idle experts must get zeros
-        return stock(**inputs)
-    x, mask = inputs.pop("hidden_states"), inputs.pop("attention_mask", None)
-    plan = None if plan is None else plan.to(x.device)
-    q, k, v = route_qkv(attention, x, plan, inputs.pop("position_embeddings"))
-    if (cache := inputs.pop("cache", None)) is not None:
-        k, v = cache.update(k, v, attention.layer_idx, kwargs=inputs)
-    elif (cache := inputs.pop("past_key_values", None)) is not None:  # the name in transformers 5.17
-        k, v = cache.update(k, v, attention.layer_idx)
+        return stock(*args, **kwargs)
+    if form is not None and not args and fused_experts.applies(attention, form, plan, kwargs):
+        return fused_experts.attend(attention, form, plan, kwargs)
+    routed: dict[str, object] = {
+        name: partial(_project, getattr(attention, name), getattr(attention, expert), plan)
+        for name, expert in experts.items()
+    }
+    if "config" in attention.__dict__:
+        routed["config"] = config_for(attention)
+    return type(attention).forward(view_with(attention, routed), *args, **kwargs)
 
-    config = attention.config
-    if hasattr(attention, "sliding_window") or model_type(config) == "mistral":
-        inputs["sliding_window"] = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
-    dropout = attention.attention_dropout if attention.training else 0.0
-    interface = attention_interface(attention, eager)
-    out, weights = interface(attention, q, k, v, mask, dropout=dropout, scaling=attention.scaling, **inputs)
-    out = out.reshape(*x.shape[:2], -1).contiguous()
-    if hasattr(attention, "o_expert"):
-        return route_layers(out, plan, attention.o_proj, attention.o_expert), weights
-    return attention.o_proj(out), weights
+
+def _plan_without_argument(routing: Routing) -> RoutingPlan:
+    """For a language model that does not pass keyword arguments on to its attention."""
+    language_model = routing.language_model
+    if language_model.training and getattr(language_model, "is_gradient_checkpointing", False):
+        raise ValueError(
+            f"with gradient checkpointing, visual_experts needs {type(language_model).__name__} "
+            "to pass its keyword arguments on to its attention"
+        )
+    return routing.plan
+
+
+def _project(text: nn.Module, expert: nn.Module, plan: RoutingPlan | None, x: Tensor) -> Tensor:
+    if plan is not None:
+        plan = plan.to(x.device)
+        if x.shape[1] < plan.order.shape[1]:  # layers that share keys and values may run on only the last tokens
+            plan = route(plan.visual_mask[:, -x.shape[1] :])
+    return route_layers(x, plan, text, expert)
