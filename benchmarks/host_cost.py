@@ -65,7 +65,10 @@ def make_tower(name: str) -> Any:
     config = TOWERS[name]()
     if name == "Qwen2.5-VL tower":
         return hf.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config(config)
-    return hf.AutoModel.from_config(config)
+    tower = hf.AutoModel.from_config(config)
+    if name == "Qwen3-VL tower":  # without cuDNN, its Conv3d would be a launch for each patch
+        tower.patch_embed = torch.nn.Linear(tower.patch_embed.proj.weight[0].numel(), config.hidden_size)
+    return tower
 
 
 def tower_call(model: Any, views: int) -> Call:

@@ -19,7 +19,7 @@ from mmkernels.ops.routed.plan import RoutingPlan, route
 from mmkernels.runtime.backends import backend, trace
 
 if TYPE_CHECKING:
-    from mmkernels.hf import from_pretrained, patch, unpatch
+    from mmkernels.hf import from_pretrained, patch, tune, unpatch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "routed_qkv",
     "split_image",
     "trace",
+    "tune",
     "unpatch",
     "window_merge",
     "window_merge_packed",
@@ -51,7 +52,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The functions that need transformers load it on first use."""
-    if name not in ("patch", "unpatch", "from_pretrained"):
+    if name not in ("patch", "unpatch", "from_pretrained", "tune"):
         raise AttributeError(f"module 'mmkernels' has no attribute {name!r}")
     import_module("mmkernels.training.model")  # registers the reference model, so that its checkpoints load
     return getattr(import_module("mmkernels.hf"), name)

@@ -66,23 +66,31 @@ def call_linear(layer: Any, x: Tensor) -> Tensor:
     return layer(x) if weights is None else linear(x, *weights)
 
 
-def project_qkv(x: Tensor, layers: Sequence[Any], in_rows: bool = False) -> Sequence[Tensor]:
-    """Three layers on one ``[B, T, K]`` input. On a GPU they stay with cuBLAS unless a tuned table says otherwise.
-
-    With `in_rows` the results may be ``[B * T, N]``, which saves autograd two views for each.
-    """
+def project_qkv(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
+    """Three layers on one ``[B, T, K]`` input."""
     q, k, v = plain_weights(layers[0]), plain_weights(layers[1]), plain_weights(layers[2])
     if q is None or k is None or v is None:
         return [layer(x) for layer in layers]
-    weights = q[0], k[0], v[0]
-    trains = torch.is_grad_enabled() and (x.requires_grad or q[0].requires_grad)
-    if x.is_cpu or routes.dense_qkv_wins(x, (q[0].shape[0], k[0].shape[0], v[0].shape[0]), trains):
-        return dense_qkv(x, weights, (q[1], k[1], v[1]))
+    return project_by_weights(x, (q[0], k[0], v[0]), (q[1], k[1], v[1]))
+
+
+def project_by_weights(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], in_rows: bool = False
+) -> Sequence[Tensor]:
+    """As `project_qkv`. On a GPU the products stay with cuBLAS unless a tuned table says otherwise.
+
+    With `in_rows` the results may be ``[B * T, N]``, which saves autograd two views for each.
+    """
+    q, k, v = weights
+    trains = torch.is_grad_enabled() and (x.requires_grad or q.requires_grad)
+    if x.is_cpu or routes.dense_qkv_wins(x, (q.shape[0], k.shape[0], v.shape[0]), trains):
+        return dense_qkv(x, weights, biases)
     if in_rows:
-        x = x.reshape(-1, x.shape[2])
-    if (dtype := autocast_dtype(x)) is not None and x.dtype is torch.float32:
+        x = x.flatten(0, 1)
+    if x.dtype is torch.float32 and (dtype := autocast_dtype(x)) is not None:
         x = x.to(dtype)  # once, not in each product
-    return nn.functional.linear(x, *q), nn.functional.linear(x, *k), nn.functional.linear(x, *v)
+    product = nn.functional.linear
+    return product(x, q, biases[0]), product(x, k, biases[1]), product(x, v, biases[2])
 
 
 def linear_from(weight: Tensor, bias: Tensor | None) -> nn.Linear:

@@ -34,6 +34,13 @@ def has_hooks(module: nn.Module, harmless: Callable[[object], bool] | None = Non
     return harmless is None or not all(map(harmless, module._forward_hooks.values()))
 
 
+def hook_tables(modules: list[nn.Module]) -> list[dict[int, object]]:
+    """Every table whose hooks a call of one of these modules would run."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    own = [getattr(module, f"_{kind}") for module in modules for kind in kinds]
+    return own + [getattr(every_module, f"_global_{kind}") for kind in kinds]
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether `module.compile()` was called."""
     return module._compiled_call_impl is not None

@@ -55,13 +55,15 @@ def collect_prefix_scores() -> Iterator[list[Tensor]]:
         collector.scores = previous
 
 
-def is_stock_sdpa(module: nn.Module) -> bool:
-    """Whether the module would call transformers' own SDPA function, with torch's own choice of back end."""
-    return (
-        attention_name(module.config) == "sdpa"
-        and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
-        and (torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled())
+def is_sdpa_unchanged() -> bool:
+    """Whether "sdpa" means transformers' own function, with torch's own choice of back end."""
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward and (
+        torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled()
     )
+
+
+def is_stock_sdpa(module: nn.Module) -> bool:
+    return attention_name(module.config) == "sdpa" and is_sdpa_unchanged()
 
 
 def _hides_only_keys(mask: Tensor) -> bool:

@@ -13,6 +13,7 @@ from mmkernels.hf.core.private_transformers import attention_name
 from mmkernels.hf.core.probe import Unrecognised, probing
 from mmkernels.hf.report import Report
 from mmkernels.hf.speed import attention, layer_check, layers, linear, mlps, norms, replay, tower_attention
+from mmkernels.hf.speed.whole_layer import Plans
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import backends
 
@@ -115,6 +116,9 @@ class _Installer:
         if (name := attention_name(module.config)) != "sdpa":  # the override serves if that is changed later
             raise Unrecognised(f"the model's attention is {name!r}, and only 'sdpa' is replaced")
 
+    def layer(self, module: nn.Module) -> None:
+        override(module, "forward", layers.forward, self.recognise(layer_check.recognise, module), Plans())
+
     def loops(self) -> None:
         for owner in self.modules:
             for name, child in owner.named_children():
@@ -160,7 +164,7 @@ def install(model: nn.Module, speed: Speed, report: Report) -> None:
     if "norm" in speed.kernels:
         installer.replace("fused {} of {} RMSNorms", installer.find(norms.is_rms_norm), norms.recognise, norms.forward)
         summary = "fused residual adds and LayerNorms in {} of {} layers"
-        installer.replace(summary, installer.find(layer_check.is_layer), layer_check.recognise, layers.forward)
+        installer.each(summary, installer.find(layer_check.is_layer), installer.layer)
         installer.loops()
     if "linear" in speed.kernels:
         found = installer.find(lambda module: type(module) is nn.Linear)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from mmkernels.hf.core.probe import Call, Checked, Probe, Unrecognised, is_dropout
+from mmkernels.hf.core.hooks import has_foreign_hooks
+from mmkernels.hf.core.probe import Call, Checked, Probe, Unrecognised, is_dropout, is_idle, still_holds
 from mmkernels.ops.add_norm.op import MAX_CHANNELS
 
 
@@ -40,6 +41,18 @@ def is_layer(module: nn.Module) -> bool:
     norms = [child for child in module.children() if type(child) is nn.LayerNorm]
     others = [child for child in module.children() if child._modules]
     return len(norms) == 2 and len(others) >= 2 and not hasattr(module, "config_class")
+
+
+def is_as_checked(layer: Any, wiring: LayerWiring) -> bool:
+    for name in wiring.idle:
+        if not is_idle(layer._modules[name]):
+            return False
+    # A hook or a wrapper may rely on how the stock layer passes the arguments.
+    attention = layer._modules[wiring.first.body]
+    if type(attention) is not wiring.attention_class or has_foreign_hooks(attention):
+        return False
+    own_forward = attention.__dict__.get("forward")
+    return (own_forward is None or hasattr(own_forward, "func")) and still_holds(layer, wiring.checked)
 
 
 def scaled(layer: nn.Module, scale: Scale | None, update: Tensor) -> Tensor:

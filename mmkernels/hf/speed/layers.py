@@ -1,6 +1,6 @@
 """A fused forward for pre-LayerNorm transformer layers: each residual add and the norm after it are one pass.
 
-Where all of a layer's parts are plain, it runs on their weights without calling them. On a GPU it is otherwise left
+Where all of a layer's parts are plain, `whole_layer` runs it on their weights. On a GPU it is otherwise left
 stock, since ops that are called one by one cost the host more than they save.
 
 The add that ends a layer is followed by the next layer's norm. The module that loops over the layers sets up that
@@ -19,17 +19,14 @@ from torch import Tensor, nn
 
 from mmkernels.hf.core.hooks import has_foreign_hooks
 from mmkernels.hf.core.overrides import has_stock_forward, wiring_of
-from mmkernels.hf.core.probe import Checked, Unrecognised, is_idle, still_holds
-from mmkernels.hf.speed import mlps, tower_attention
-from mmkernels.hf.speed.layer_check import LayerWiring, Scale, attend, scaled
-from mmkernels.nn.plain import is_unhooked, plain_weights
+from mmkernels.hf.core.probe import Checked, Unrecognised, still_holds
+from mmkernels.hf.speed.layer_check import LayerWiring, attend, is_as_checked, scaled
+from mmkernels.hf.speed.whole_layer import Plans
+from mmkernels.nn.plain import plain_weights
 from mmkernels.ops.add_norm.op import add_layer_norm
-from mmkernels.ops.layer_tail import Settings, Weights, layer_tail
 from mmkernels.runtime import backends
-from mmkernels.runtime.casts import autocast_dtype, mixes_dtypes
+from mmkernels.runtime.casts import autocast_dtype
 from mmkernels.runtime.private_torch import pass_through
-
-_NO_WEIGHTS = (None, None)
 
 
 class _Handover(threading.local):
@@ -46,32 +43,6 @@ def _norm_weights(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
     weights = plain_weights(norm, nn.LayerNorm)
     fits = weights is not None and weights[0].dtype is x.dtype and weights[0].dim() == 1
     return weights if fits and weights[0].get_device() == x.get_device() else None  # type: ignore[index]
-
-
-def _scale_vector(layer: Any, scale: Scale, x: Tensor) -> Tensor | None:
-    """None if the scale must be called."""
-    owner = layer if scale.child is None else layer._modules[scale.child]
-    if scale.checked is not None and not (is_unhooked(owner) and still_holds(owner, scale.checked)):
-        return None
-    vector = owner._parameters.get(scale.parameter)
-    return vector if type(vector) is nn.Parameter and vector.dtype is x.dtype else None
-
-
-def _tail_weights(layer: Any, wiring: LayerWiring, x: Tensor) -> tuple[tuple[Tensor | None, ...], float, str] | None:
-    """From the attention's scale to the MLP's, with the epsilon and the activation. None if a part must be called."""
-    if torch.compiler.is_compiling() or (not mixes_dtypes(x) and autocast_dtype(x) is not None):
-        return None
-    norm = layer._modules[wiring.second.norm]
-    norm_weights, mlp = _norm_weights(norm, x), mlps.plain_parts(layer._modules[wiring.second.body])
-    if norm_weights is None or mlp is None:
-        return None
-    vectors = []
-    for scale in (wiring.first.scale, wiring.second.scale):
-        vectors.append(None if scale is None else _scale_vector(layer, scale, x))
-        if scale is not None and vectors[-1] is None:
-            return None
-    first, activation, last = mlp
-    return (vectors[0], *norm_weights, *first, *last, vectors[1]), norm.eps, activation
 
 
 def _add_and_norm(x: Tensor, update: Tensor, norm: Any) -> tuple[Tensor, Tensor | None]:
@@ -92,20 +63,6 @@ def _tail_by_calls(
     return _add_and_norm(x, scaled(layer, wiring.second.scale, mlp(norm(x) if normed is None else normed)), next_norm)
 
 
-def _can_fuse(layer: Any, wiring: LayerWiring, x: Tensor) -> bool:
-    if type(x) is not Tensor or not backends.use_kernels(x) or backends.is_left_to_inductor(x) or not x.numel():
-        return False
-    for name in wiring.idle:
-        if not is_idle(layer._modules[name]):
-            return False
-    # A hook or a wrapper may rely on how the stock layer passes the arguments.
-    attention = layer._modules[wiring.first.body]
-    if type(attention) is not wiring.attention_class or has_foreign_hooks(attention):
-        return False
-    own_forward = attention.__dict__.get("forward")
-    return (own_forward is None or hasattr(own_forward, "func")) and still_holds(layer, wiring.checked)
-
-
 def _take_over(layer: nn.Module, x: Tensor, norm: nn.Module) -> tuple[Tensor, nn.Module | None]:
     """``norm(x)``, which the layer before may have left, and the norm whose result this layer should leave."""
     if torch.compiler.is_compiling() or _handover.next_norms is None:
@@ -115,28 +72,29 @@ def _take_over(layer: nn.Module, x: Tensor, norm: nn.Module) -> tuple[Tensor, nn
     return ready[2] if is_ready else norm(x), _handover.next_norms.get(layer)  # type: ignore[index]
 
 
-def forward(layer: Any, stock: Callable[..., Tensor], wiring: LayerWiring, /, *args: Any, **kwargs: Any) -> Tensor:
-    if not args or not _can_fuse(layer, wiring, args[0]):
+def forward(
+    layer: Any, stock: Callable[..., Tensor], wiring: LayerWiring, plans: Plans, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    x = args[0] if args else None
+    if type(x) is not Tensor or not backends.use_kernels(x):
         return stock(*args, **kwargs)
-    x, tail = args[0], _tail_weights(layer, wiring, args[0])
-    if tail is None and not x.is_cpu:
-        return stock(*args, **kwargs)
-    normed, next_norm = _take_over(layer, x, layer._modules[wiring.first.norm])
-
-    inlined = None
-    if tail is not None:
-        named = dict(zip(wiring.names, args[1:], strict=False), **kwargs)
-        inlined = tower_attention.before_output(layer._modules[wiring.first.body], normed, named)
-    attended, output = inlined or (attend(layer, wiring, normed, args[1:], kwargs), _NO_WEIGHTS)
-    del normed, inlined
-    if tail is None or type(attended) is not Tensor:
-        x, normed = _tail_by_calls(layer, wiring, x, attended, next_norm)
+    if torch.compiler.is_compiling():
+        plan, weights = None, None
+        can_fuse = x.is_cpu and not backends.is_left_to_inductor(x) and is_as_checked(layer, wiring)
     else:
-        (middle, epsilon, activation), next_weights = tail, next_norm and _norm_weights(next_norm, x)
-        settings = Settings(epsilon, activation, next_norm.eps if next_weights else epsilon)  # type: ignore[union-attr, arg-type]
-        x, normed = layer_tail(x, attended, Weights(*output, *middle, *(next_weights or _NO_WEIGHTS)), settings)  # type: ignore[arg-type]
-    if normed is not None:
-        _handover.ready = x, next_norm, normed  # type: ignore[assignment]
+        plan = plans.current(layer, wiring)
+        weights = plan.weights(x)
+        can_fuse = plan.can_fuse and (weights is not None or x.is_cpu) and x.numel() > 0
+    if not can_fuse:
+        return stock(*args, **kwargs)
+
+    normed, next_norm = _take_over(layer, x, layer._modules[wiring.first.norm])
+    if plan is None or weights is None:
+        x, next_normed = _tail_by_calls(layer, wiring, x, attend(layer, wiring, normed, args[1:], kwargs), next_norm)
+    else:
+        x, next_normed = plan.run(layer, weights, x, normed, args[1:], kwargs, next_norm)
+    if next_norm is not None and next_normed is not None:
+        _handover.ready = x, next_norm, next_normed
     return x
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mmkernels.hf.core.overrides import wiring_of
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, has_one_input, is_dropout, is_idle, still_holds
-from mmkernels.nn.plain import LinearWeights, call_linear, is_unhooked, plain_weights
+from mmkernels.nn.plain import call_linear, is_plain, is_unhooked, plain_weights
 from mmkernels.ops.activation import reference as activations
 from mmkernels.ops.activation.op import activate
 from mmkernels.ops.activation.recompute import activated_linear
@@ -75,13 +75,19 @@ def forward(mlp: nn.Module, stock: Callable[..., Tensor], wiring: MlpWiring, /, 
     return activated_linear(hidden, bias, up, wiring.kind, *last, owns_hidden)
 
 
-def plain_parts(mlp: Any) -> tuple[LinearWeights, str, LinearWeights] | None:
-    """The weights on both sides of the activation, and its kind, if this is an ungated MLP that need not be called."""
+class Parts(NamedTuple):
+    first: nn.Module
+    activation: str
+    last: nn.Module
+
+
+def plain_parts(mlp: nn.Module) -> Parts | None:
+    """None unless this is an ungated MLP that need not be called."""
     wiring = wiring_of(mlp, forward)
     if wiring is None or wiring.up is not None or has_hooks(mlp) or not _is_as_checked(mlp, wiring):
         return None
-    first, last = plain_weights(mlp._modules[wiring.first]), plain_weights(mlp._modules[wiring.last])
-    return None if first is None or last is None else (first, wiring.kind, last)
+    parts = Parts(mlp.get_submodule(wiring.first), wiring.kind, mlp.get_submodule(wiring.last))
+    return parts if is_plain(parts.first) and is_plain(parts.last) else None
 
 
 def is_mlp(module: nn.Module) -> bool:

@@ -4,7 +4,6 @@ A graph holds addresses and skips Python. So it serves only while every module, 
 the graph was made, and no hook would run. A tower that reads values back can't be captured whole; its layers then are.
 """
 
-import operator
 import threading
 from collections.abc import Callable
 from enum import Enum, auto
@@ -18,6 +17,7 @@ from mmkernels.hf.core.hooks import has_foreign_hooks
 from mmkernels.hf.core.overrides import is_library_code, is_override, override
 from mmkernels.hf.core.parts import find_tower
 from mmkernels.hf.core.private_transformers import is_recording_outputs
+from mmkernels.hf.core.snapshot import Snapshot
 from mmkernels.hf.report import Report
 from mmkernels.hf.speed import attention
 from mmkernels.hf.speed.graphs import Graph, Graphs
@@ -34,40 +34,30 @@ class _Shape(Enum):
     EAGER = auto()  # it can't be captured, or does not fit the budget
 
 
-class _Snapshot:
+class _TowerState:
     """Everything in a tower that a graph depends on."""
 
     def __init__(self, tower: nn.Module) -> None:
-        self.modules = list(tower.modules())
-        configs = {id(config): config for module in self.modules if (config := vars(module).get("config"))}
-        self.tables = [vars(config) for config in configs.values()]
-        for module in self.modules:
-            self.tables += vars(module), module._modules, module._parameters, module._buffers
-        self.tables = [table for table in self.tables if table]
-        self.tensors = [*tower.parameters(), *tower.buffers()]
-        self.classes = list({type(module) for module in self.modules})
-        self.objects, self.addresses = self._objects(), self._addresses()
-        self.is_stock = all(map(_is_stock, self.modules)) and all(
-            type(tensor) in (nn.Parameter, Tensor) and tensor.device == self.tensors[0].device
-            for tensor in self.tensors
+        self.snapshot = Snapshot(tower.modules())
+        modules = self.snapshot.modules
+        self.tables = [table for module in modules for table in (module._parameters, module._buffers) if table]
+        tensors = self._tensors()
+        self.is_replayable = (
+            all(map(_is_stock, modules))
+            and not any(map(has_foreign_hooks, modules[1:]))
+            and {type(tensor) for tensor in tensors} <= {nn.Parameter, Tensor}
+            and len({tensor.device for tensor in tensors}) == 1
         )
+        self.addresses = self._addresses()
 
-    def _objects(self) -> list[object]:
-        found: list[object] = [kind.forward for kind in self.classes]
-        for table in self.tables:
-            found += table.values()
-        return found
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for table in self.tables for tensor in table.values() if tensor is not None]
 
     def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() if type(tensor) in (nn.Parameter, Tensor) else 0 for tensor in self.tensors]
+        return [tensor.data_ptr() if type(tensor) in (nn.Parameter, Tensor) else 0 for tensor in self._tensors()]
 
     def is_current(self) -> bool:
-        objects = self._objects()
-        is_same = len(objects) == len(self.objects) and all(map(operator.is_, objects, self.objects))
-        return is_same and self._addresses() == self.addresses
-
-    def runs_no_other_python(self) -> bool:
-        return self.is_stock and not any(map(has_foreign_hooks, self.modules[1:]))
+        return self.snapshot.is_current() and self._addresses() == self.addresses
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -104,15 +94,15 @@ class Replayer:
 
     def release(self) -> None:
         with self.lock:
-            self.snapshot: _Snapshot | None = None
+            self.state: _TowerState | None = None
             self.graphs: Graphs | None = None
             self.shapes: dict[object, Graph | _Shape] = {}
 
     def _is_usable(self) -> bool:
-        if self.snapshot is None or not self.snapshot.is_current():
+        if self.state is None or not self.state.is_current():
             self.release()
-            self.snapshot = _Snapshot(self.tower)
-        return self.snapshot.runs_no_other_python()
+            self.state = _TowerState(self.tower)
+        return self.state.is_replayable
 
     def run(self, module: nn.Module, function: Callable[..., object], *args: object) -> object:
         """``function(*args)``, which is the forward of `module`, the tower or a part of it."""

@@ -6,7 +6,7 @@ and 2D RoPE. Whatever a lean forward can't do goes to the module's own forward, 
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +15,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mmkernels.hf.core.overrides import wiring_of
+from mmkernels.hf.core.private_transformers import attention_name
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, is_dropout, is_idle, still_holds
-from mmkernels.hf.speed.attention import PACKED, PLAIN, is_stock_sdpa, redirected_forward, tower_attention
-from mmkernels.nn.plain import LinearWeights, call_linear, plain_weights, project_qkv
+from mmkernels.hf.speed.attention import PACKED, PLAIN, is_sdpa_unchanged, redirected_forward, tower_attention
+from mmkernels.nn.plain import call_linear, is_plain, project_by_weights, project_qkv
 from mmkernels.ops.attention.op import prefix_attention, supports_head_dim
+from mmkernels.ops.dense.op import linear
 from mmkernels.ops.rope.op import apply_rope
 from mmkernels.runtime import backends
-
-Angles = tuple[Tensor, Tensor]
 
 _RECORDED = "mmkernels_probe"
 # Keyword arguments that transformers hands down to every layer, and that SDPA does not act on.
@@ -31,6 +31,7 @@ _IGNORED = frozenset(("output_hidden_states", "return_dict", "num_items_in_batch
 
 class Wiring(NamedTuple):
     projections: tuple[str, ...]  # q, k and v, or one for all three
+    arguments: tuple[str, ...]  # that a lean forward acts on, after the hidden states
     output: str | None
     idle: tuple[str, ...]
     head_dim: int
@@ -39,78 +40,88 @@ class Wiring(NamedTuple):
     checked: Checked | None = None
 
 
-def _can_run(module: nn.Module, wiring: Wiring, others: dict[str, Any]) -> bool:
-    for name, value in others.items():
-        if value is not None and value is not False and name not in _IGNORED:
-            return False
+def _is_as_checked(module: nn.Module, wiring: Wiring) -> bool:
     for name in wiring.idle:
         if not is_idle(module._modules[name]):
             return False
-    return (
-        not (wiring.drops and module.training) and is_stock_sdpa(module) and still_holds(module, wiring.checked)  # type: ignore[arg-type]
-    )
+    is_deterministic = not (wiring.drops and module.training)
+    return is_deterministic and attention_name(module.config) == "sdpa" and still_holds(module, wiring.checked)  # type: ignore[arg-type]
 
 
-def _attend_plain(module: nn.Module, wiring: Wiring, x: Tensor, mask: Tensor | None) -> Tensor:
-    """All but the output projection."""
-    children, (q_name, k_name, v_name), (batch, length, _) = module._modules, wiring.projections, x.shape
-    q, k, v = project_qkv(x, (children[q_name], children[k_name], children[v_name]), in_rows=True)
+def _takes(wiring: Wiring, x: Tensor, named: dict[str, Any]) -> bool:
+    """Whether a lean forward can do this call. `named` has all arguments but `x`."""
+    for name, value in named.items():
+        if value is not None and value is not False and name not in wiring.arguments and name not in _IGNORED:
+            return False
+    if len(wiring.projections) == 3:
+        return x.dim() == 3 and is_sdpa_unchanged()
+    angles = named.get("position_embeddings")
+    return angles is not None and angles[0].shape == (x.shape[0], wiring.head_dim) and is_sdpa_unchanged()
+
+
+def _attend_plain(wiring: Wiring, x: Tensor, projected: Sequence[Tensor], named: dict[str, Any]) -> Tensor:
+    (batch, length, _), (q, k, v), mask = x.shape, projected, named.get("attention_mask")
     width = q.shape[-1]
-    heads = width // wiring.head_dim
-    q = q.view(batch, length, heads, wiring.head_dim).transpose(1, 2)
-    k = k.view(batch, length, heads, wiring.head_dim).transpose(1, 2)
-    v = v.view(batch, length, heads, wiring.head_dim).transpose(1, 2)
+    shape = batch, length, width // wiring.head_dim, wiring.head_dim
+    q, k, v = q.view(shape).transpose(1, 2), k.view(shape).transpose(1, 2), v.view(shape).transpose(1, 2)
     out = tower_attention(q, k, v, mask, wiring.scale)
     if out is None:
         out = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=wiring.scale)
     return out.transpose(1, 2).reshape(batch, length, width)
 
 
-def _attend_packed(module: nn.Module, wiring: Wiring, x: Tensor, bounds: Tensor, angles: Angles) -> Tensor:
-    length, projection = x.shape[0], module._modules[wiring.projections[0]]
-    projected = call_linear(projection, x).view(1, length, -1, wiring.head_dim).transpose(1, 2)
+def _attend_packed(wiring: Wiring, projected: Tensor, named: dict[str, Any]) -> Tensor:
+    length, (cos, sin) = projected.shape[0], named["position_embeddings"]
+    projected = projected.view(1, length, -1, wiring.head_dim).transpose(1, 2)
     heads = projected.shape[1] // 3
-    q_and_k, v = projected.split((2 * heads, heads), dim=1)
-    q, k = apply_rope(q_and_k, angles[0][None], angles[1][None]).chunk(2, dim=1)
-    out = prefix_attention(q, k, v, prefix=0, scale=wiring.scale, cu_seqlens=bounds)
+    q_and_k, v = projected.split_with_sizes((2 * heads, heads), dim=1)
+    q, k = apply_rope(q_and_k, cos[None], sin[None]).chunk(2, dim=1)
+    out = prefix_attention(q, k, v, prefix=0, scale=wiring.scale, cu_seqlens=named["cu_seqlens"])
     return out.transpose(1, 2).reshape(length, -1)
 
 
-def _attend(module: nn.Module, wiring: Wiring, x: Tensor, named: dict[str, Any]) -> Tensor | None:
-    """Either form, without the output projection. None if the module's own forward must run."""
-    others = {**named}
-    if len(wiring.projections) == 3:
-        mask = others.pop("attention_mask", None)
-        return _attend_plain(module, wiring, x, mask) if x.dim() == 3 and _can_run(module, wiring, others) else None
-    bounds, angles = others.pop("cu_seqlens", None), others.pop("position_embeddings", None)
-    if angles is None or angles[0].shape != (x.shape[0], wiring.head_dim) or not _can_run(module, wiring, others):
-        return None
-    return _attend_packed(module, wiring, x, bounds, angles)
-
-
-def _finish(module: nn.Module, wiring: Wiring, attended: Tensor) -> Tensor | tuple[Tensor, None]:
-    out = attended if wiring.output is None else call_linear(module._modules[wiring.output], attended)
-    return (out, None) if len(wiring.projections) == 3 else out
+def _lean(module: nn.Module, wiring: Wiring, x: Tensor, named: dict[str, Any]) -> Tensor | tuple[Tensor, None]:
+    projections = [module._modules[name] for name in wiring.projections]
+    if len(projections) == 1:
+        attended = _attend_packed(wiring, call_linear(projections[0], x), named)
+        return call_linear(module._modules[wiring.output], attended)  # type: ignore[index]
+    attended = _attend_plain(wiring, x, project_qkv(x, projections), named)
+    return attended if wiring.output is None else call_linear(module._modules[wiring.output], attended), None
 
 
 def forward(module: nn.Module, stock: Callable[..., Any], wiring: Wiring, /, *args: Any, **kwargs: Any) -> Any:
-    is_plain = len(wiring.projections) == 3
-    names = ("hidden_states", "attention_mask" if is_plain else "cu_seqlens")
-    named = {**dict(zip(names, args, strict=False)), **kwargs}
+    named = {**dict(zip(("hidden_states", wiring.arguments[0]), args, strict=False)), **kwargs}
     x = named.pop("hidden_states")
-    attended = _attend(module, wiring, x, named) if len(args) <= 2 and backends.use_kernels(x) else None
-    if attended is None:
-        return redirected_forward(module, stock, PLAIN if is_plain else PACKED, *args, **kwargs)
-    return _finish(module, wiring, attended)
+    if len(args) <= 2 and backends.use_kernels(x) and _is_as_checked(module, wiring) and _takes(wiring, x, named):
+        return _lean(module, wiring, x, named)
+    return redirected_forward(module, stock, PACKED if len(wiring.projections) == 1 else PLAIN, *args, **kwargs)
 
 
-def before_output(module: Any, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, LinearWeights] | None:
-    """For a layer that applies the output projection itself: its input and its weights, or None to call the module."""
+class Parts(NamedTuple):
+    module: nn.Module
+    wiring: Wiring
+    projections: list[nn.Module]
+    output: nn.Module
+
+
+def plain_parts(module: nn.Module) -> Parts | None:
+    """None unless a layer can run this attention on its weights."""
     wiring = wiring_of(module, forward)
-    if wiring is None or wiring.output is None or (weights := plain_weights(module._modules[wiring.output])) is None:
+    if wiring is None or wiring.output is None or not _is_as_checked(module, wiring):
         return None
-    attended = _attend(module, wiring, x, named)
-    return None if attended is None else (attended, weights)
+    *projections, output = [module.get_submodule(name) for name in (*wiring.projections, wiring.output)]
+    return Parts(module, wiring, projections, output) if all(map(is_plain, (*projections, output))) else None
+
+
+def attend_on_weights(parts: Parts, weights: list[Any], x: Tensor, named: dict[str, Any]) -> Tensor | None:
+    """All but the output projection, given each projection's weight and bias. None if the module must be called."""
+    module, wiring, projections, _ = parts
+    if not _takes(wiring, x, named):
+        return None
+    if len(projections) == 3:
+        return _attend_plain(wiring, x, project_by_weights(x, weights[::2], weights[1::2], in_rows=True), named)
+    # Its RoPE is a function beside the class, which a snapshot does not watch.
+    return _attend_packed(wiring, linear(x, *weights), named) if still_holds(module, wiring.checked) else None  # type: ignore[arg-type]
 
 
 class _Seen(threading.local):
@@ -142,8 +153,12 @@ def _observe(module: nn.Module, probe: Probe, inputs: dict[str, Any]) -> tuple[l
     head_dim, options = _seen.query.shape[3], _seen.options
     if not supports_head_dim(head_dim):
         raise Unrecognised(f"its heads have size {head_dim}")
-    wiring = Wiring((), None, idle, head_dim, options.get("scaling"), bool(options.get("dropout")))
+    wiring = Wiring((), (), None, idle, head_dim, options.get("scaling"), bool(options.get("dropout")))
     return [name for name in called if name not in idle], wiring
+
+
+def _compare(probe: Probe, wiring: Wiring, inputs: dict[str, Any]) -> None:
+    probe.compare(lambda stand_in, hidden_states, **named: _lean(stand_in, wiring, hidden_states, named), **inputs)
 
 
 def recognise_plain(module: nn.Module) -> Wiring:
@@ -154,14 +169,11 @@ def recognise_plain(module: nn.Module) -> Wiring:
     x = probe.randn(2, 5, _input_width(module)) / 4
     called, wiring = _observe(module, probe, {"hidden_states": x})
     by_role = {name[0]: name for name in called[:3]}  # q_proj or query, and so on
-    wiring = wiring._replace(projections=tuple(by_role[role] for role in "qkv"), output=(*called, None)[3])
-    masks = [probe.randn(2, 1, 1, 5) > -0.5] if "attention_mask" in names else []
-    for given in ([], masks):
-        probe.compare(
-            lambda stand_in, x, mask=None: _finish(stand_in, wiring, _attend_plain(stand_in, wiring, x, mask)),
-            x,
-            *given,
-        )
+    projections = tuple(by_role[role] for role in "qkv")
+    wiring = wiring._replace(projections=projections, arguments=("attention_mask",), output=(*called, None)[3])
+    masks = [{"attention_mask": probe.randn(2, 1, 1, 5) > -0.5}] if "attention_mask" in names else []
+    for named in ({}, *masks):
+        _compare(probe, wiring, {"hidden_states": x, **named})
     return wiring._replace(checked=probe.checked())
 
 
@@ -179,10 +191,8 @@ def recognise_packed(module: nn.Module) -> Wiring:
     probe = Probe(module)
     inputs = _packed_inputs(module, probe)
     (projection, output), wiring = _observe(module, probe, inputs)
-    wiring = wiring._replace(projections=(projection,), output=output)
-    probe.compare(
-        lambda stand_in, **named: _finish(stand_in, wiring, _attend_packed(stand_in, wiring, *named.values())), **inputs
-    )
+    wiring = wiring._replace(projections=(projection,), arguments=("cu_seqlens", "position_embeddings"), output=output)
+    _compare(probe, wiring, inputs)
     check_packed_route(module)
     return wiring._replace(checked=probe.checked())
 
