@@ -1,39 +1,48 @@
-"""Race tile sizes and the cuDNN and cuBLAS routes on this GPU, and store the winners."""
+"""Race our kernels' candidates, the vendor's kernels and graph replay on this GPU, and store the winners."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
-import torch
-
-from mmkernels.cli import common
-from mmkernels.ops.races import races, run_race
-from mmkernels.runtime import backends, gpu, tuning
+import mmkernels
+from mmkernels.cli import common, workload
+from mmkernels.ops.races import cases, tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="a Hub name or a folder; default: the shapes of common models")
     parser.add_argument(
         "--only", default="", metavar="PREFIX", help="race only keys that start so, e.g. attention_forward"
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: the table that mmkernels reads first")
+    parser.add_argument("--no-training", action="store_true", help="leave out the backward pass")
+    workload.add_arguments(parser)
     common.add_device(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    device = arguments.device
-    if device.type != "cuda" or not backends.has_kernels(device):
-        raise ValueError("tuning needs a GPU with active kernels, and the CPU kernels need none; see `mmkernels info`")
-    from triton.testing import do_bench
+def run(arguments: argparse.Namespace) -> int:
+    if (obstacle := tuner.obstacle(arguments.device)) is not None:
+        raise ValueError(obstacle)
+    report = _tune_common_shapes(arguments) if arguments.model is None else _tune_model(arguments)
+    print(report)
+    return int(any(outcome.winner is None for outcome in report.outcomes))
 
-    chosen = [race for race in races(device) if race.key.startswith(arguments.only)]
-    if not chosen:
-        raise ValueError(
-            f"no key starts with {arguments.only!r}; they are {', '.join(race.key for race in races(device))}"
-        )
-    path = arguments.output or tuning.paths(gpu.architecture(device))[0]
-    with torch.cuda.device(device):
-        for number, race in enumerate(chosen, 1):
-            (milliseconds, winner), *_ = run_race(race, device, partial(do_bench, return_mode="median"))
-            tuning.store(path, {race.key: winner}, torch.cuda.get_device_name(device))
-            print(f"[{number}/{len(chosen)}] {race.key}: {milliseconds * 1000:.1f} us with {winner}", flush=True)
-    print(f"Stored in {path}")
+
+def _tune_common_shapes(arguments: argparse.Namespace) -> tuner.TuningReport:
+    workload.add_arguments(defaults := argparse.ArgumentParser())
+    for name, default in vars(defaults.parse_args([])).items():
+        if getattr(arguments, name) != default:
+            raise ValueError(f"--{name.replace('_', '-')} needs a MODEL")
+    device = arguments.device
+    races = tuner.list_races(cases.COMMON, device, not arguments.no_training, general=True)
+    return tuner.run(tuner.select(races, arguments.only), device, arguments.output or tuner.table_path(device))
+
+
+def _tune_model(arguments: argparse.Namespace) -> tuner.TuningReport:
+    from mmkernels.hf.tuning import tune
+
+    speed, methods = workload.patch_options(arguments)
+    common.console(stderr=True).print(f"Loading {arguments.model}")
+    model, processor = workload.load(arguments)
+    mmkernels.patch(model, processor if hasattr(processor, "tokenizer") else None, **speed, **methods)
+    inputs = workload.example_inputs(model, processor, arguments)
+    return tune(model, inputs, backward=not arguments.no_training, only=arguments.only, output=arguments.output)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from mmkernels.ops import tiles
 from mmkernels.runtime import backends, gpu, tuning
 from mmkernels.runtime.registry import autocast_dtype
 
@@ -48,8 +49,7 @@ def attention_wins(q: Tensor, masked: bool, trains: bool) -> bool:
     """Whether our attention beats SDPA on `q`, ``[B, heads, S, D]``; if it `trains`, forward and backward together."""
     if _is_unmeasured(q):
         return False
-    route = ("masked_attention" if masked else "attention") + ("_training" if trains else "_inference")
-    entry = _entry(route, q, ())
+    entry = _entry(attention_route(masked, trains), q, ())
     return entry is not None and not entry["library"]
 
 
@@ -88,20 +88,20 @@ def listen() -> Iterator[list[Question]]:
         _listeners[:] = [other for other in _listeners if other is not questions]
 
 
+def attention_route(masked: bool, trains: bool) -> str:
+    return ("masked_attention" if masked else "attention") + ("_training" if trains else "_inference")
+
+
 def key_of(route: str, shape: tuple[int, ...], dtype: torch.dtype, widths: tuple[int, ...]) -> str:
-    classes: tuple[object, ...]
+    classes: tiles.ShapeClass
     if "attention" in route:
         batch, heads, length, head_dim = shape
         classes = (head_dim, f"tokens{gpu.power_of_two(length)}", f"heads{gpu.power_of_two(batch * heads)}")
     elif route.startswith("replay"):
         classes = (f"elements{gpu.power_of_two(torch.Size(shape).numel())}",)
     else:
-        classes = product_classes(shape[0] * shape[1], shape[2], widths)
-    return "/".join(map(str, (route, gpu.arithmetic(dtype), *classes)))
-
-
-def product_classes(rows: int, depth: int, widths: tuple[int, ...]) -> tuple[str, str, str]:
-    return "many" if rows > 512 else "few", f"{depth}x{sum(widths)}", f"tokens{gpu.power_of_two(rows)}"
+        classes = tiles.product_class(shape[0] * shape[1], shape[2], sum(widths))
+    return tiles.key_of(route, dtype, classes)
 
 
 def _is_unmeasured(x: Tensor) -> bool:

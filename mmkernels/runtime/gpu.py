@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import direct, launches, tuning
+from mmkernels.runtime import direct, launches
 
 if TYPE_CHECKING:
     from mmkernels.runtime.triton_launch import Kernel
@@ -36,18 +36,6 @@ def arithmetic(dtype: torch.dtype) -> str:
     if dtype != torch.float32:
         return "half"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-
-
-def tiles(kernel: str, tensor: Tensor, *shape_class: str) -> dict[str, Any]:
-    """The tile sizes and launch options for a matrix kernel, as keyword arguments."""
-    kind = arithmetic(tensor.dtype)
-    config = tuning.lookup(architecture(tensor.device), "/".join((kernel, kind, *shape_class)))
-    return {**config, "PRECISION": "ieee" if kind == "ieee" else "tf32"}
-
-
-def rows_class(tokens: Tensor) -> str:
-    """Small tiles keep every multiprocessor busy when `tokens`, [B, T, C], has few rows."""
-    return "many" if tokens.shape[0] * tokens.shape[1] > 512 else "few"
 
 
 def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:

@@ -7,9 +7,15 @@ from tests.support.subsuite import run_tests
 
 @pytest.mark.parametrize(
     "path",
-    [f"tests/ops/test_{name}.py" for name in ("merge", "routed", "inject", "attention", "tower_ops", "dense")]
+    [f"tests/ops/test_{name}.py" for name in ("merge", "routed", "inject", "attention", "tower_ops", "dense", "tiles")]
     + ["tests/runtime/test_safety.py"],
 )
 def test_gpu_kernels_without_a_gpu(path):
     result = run_tests(path, "-k", "simulated", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stdout[-6000:]
+
+
+@pytest.mark.slow
+def test_the_other_tiles_without_a_gpu():
+    result = run_tests("tests/ops/test_tiles.py", "-k", "simulated", "-m", "slow", TRITON_INTERPRET="1")
     assert result.returncode == 0, result.stdout[-6000:]

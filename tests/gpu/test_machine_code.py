@@ -3,18 +3,22 @@
 Reading a meta tensor raises, so each case also shows that nothing is read back to the host.
 """
 
+import contextlib
 import re
+import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from triton.runtime import _allocation
+from triton.runtime.errors import OutOfResources
 
 import mmkernels
-from mmkernels.ops import races
 from mmkernels.ops.dense.op import dense_qkv
+from mmkernels.ops.races import candidates
 from mmkernels.runtime import tuning
-from tests.support import compiler
+from tests.support import compiler, sass
 from tests.support.calls import differentiate
 
 
@@ -29,22 +33,38 @@ def attention(length, head_dim, dtype=torch.bfloat16, batch=1, heads=16, **optio
     return call, [meta(batch, length, heads, head_dim, dtype=dtype) for _ in range(3)]
 
 
-def qkv(tokens, width, heads, kv_heads, head_dim, dtype=torch.bfloat16):
+def qkv(tokens, width, heads, kv_heads, head_dim, dtype=torch.bfloat16, bias=True):
     def call(x, *p):
         plan, rope = (
             mmkernels.route(meta(1, tokens, dtype=torch.bool)),
             [meta(1, tokens, head_dim, dtype=dtype).detach()] * 2,
         )
         return mmkernels.routed_qkv(
-            x, plan, p[:3], p[3:6], head_dim=head_dim, text_biases=p[6:9], visual_biases=p[9:], rope=rope
+            x,
+            plan,
+            p[:3],
+            p[3:6],
+            head_dim=head_dim,
+            text_biases=p[6:9] or None,
+            visual_biases=p[9:] or None,
+            rope=rope,
         )
 
     rows = [count * head_dim for count in (heads, kv_heads, kv_heads)] * 2
     return call, [
         meta(1, tokens, width, dtype=dtype),
         *[meta(n, width, dtype=dtype) for n in rows],
-        *[meta(n, dtype=dtype) for n in rows],
+        *[meta(n, dtype=dtype) for n in rows if bias],
     ]
+
+
+def projections(views):
+    layers = [*[meta(1024, 1024)] * 3, *[meta(1024)] * 3]
+    return lambda x, *p: dense_qkv(x, p[:3], p[3:]), [meta(views, 577, 1024), *layers]
+
+
+def packed(length, sequences):
+    return attention(length, 80, cu_seqlens=meta(sequences + 1, dtype=torch.int32))
 
 
 def inject(views):
@@ -64,14 +84,13 @@ MATRIX = {
     "EVA-CLIP-E": partial(attention, 257, 112),
     "InternViT-6B": partial(attention, 1025, 128),
     "SmolVLM, masked": partial(attention, 1024, 64, key_mask=meta(1, 1024, dtype=torch.bool)),
-    "Qwen-VL, packed": partial(attention, 4000, 80, cu_seqlens=meta(9, dtype=torch.int32)),
+    "Qwen-VL, packed": partial(packed, 4000, 8),
+    "Qwen-VL, windows": partial(packed, 4096, 64),
     "Llama-8B": partial(qkv, 8192, 4096, 32, 8, 128),
     "Qwen2-7B, short": partial(qkv, 300, 3584, 28, 4, 128),
     "SmolLM2": partial(qkv, 1100, 576, 9, 3, 64),
-    "ViT-L projections": lambda: (
-        lambda x, *p: dense_qkv(x, p[:3], p[3:]),
-        [meta(13, 577, 1024), *[meta(1024, 1024)] * 3, *[meta(1024)] * 3],
-    ),
+    "ViT-L projections": partial(projections, 13),
+    "ViT-L projections, one view": partial(projections, 1),
 }
 MEMORY_BOUND = {
     "merge": lambda: (partial(mmkernels.window_merge, grid=(24, 24), window=2, prefix=1), [meta(13, 577, 1024)]),
@@ -98,7 +117,8 @@ MEMORY_BOUND = {
         [meta(1, 32, 900, 128)],
     ),
 }
-MATRIX_KERNELS = ("attention_", "routed_")
+MATRIX_KERNELS = ("attention_", "routed_", "dense_")
+ROUTED_KERNELS = ("forward", "input_grad", "weight_grad")
 TENSOR_CORES = {80: "HMMA", 86: "HMMA", 90: "HGMMA", 100: "UTCHMMA|HMMA"}
 
 
@@ -107,10 +127,10 @@ def launches(monkeypatch, tmp_path):
     monkeypatch.setenv("MMKERNELS_TABLES", str(tmp_path))
     tuning.reload()
 
-    def run(architecture, *cases):
+    def run(architecture, *cases, backward=True):
         with compiler.install(monkeypatch, architecture) as recorder:
             for case in cases:
-                differentiate(*case)
+                differentiate(*case) if backward else case[0](*case[1])
         assert recorder.launches
         return recorder.launches
 
@@ -123,11 +143,23 @@ def check_matrix_kernels(found, architecture):
     assert kernels
     for name, launch in kernels.items():
         assert re.search(TENSOR_CORES[architecture], launch.sass), name
-        assert re.search("LDGSTS|UTMALDG", launch.sass), name
+        assert re.search("LDGSTS|UTMALDG", launch.sass) or launch.kernel.metadata.num_stages == 1, name
         assert launch.kernel.metadata.shared <= compiler.SHARED_MEMORY[architecture], name
         if architecture == 90:
             assert launch.resources["STACK"] == 0, name
             assert "serialized" not in launch.ptxas_log(), name
+            assert not sass.miscompiles(launch.sass), name
+
+
+def warps_per_multiprocessor(launch):
+    """On sm_90, which gives a thread its registers in eights, and keeps 1 KiB of shared memory for each block."""
+    metadata = launch.kernel.metadata
+    by_registers = 2**16 // (-(-launch.resources["REG"] // 8) * 8 * 32 * metadata.num_warps)
+    return min(by_registers, 228 * 1024 // (metadata.shared + 1024)) * metadata.num_warps
+
+
+def holds(body, opcode):
+    return any(each.opcode.startswith(opcode) for each in body)
 
 
 @pytest.mark.parametrize("name", MATRIX)
@@ -146,7 +178,8 @@ def test_matrix_kernels_on_other_chips(launches, name, architecture):
 def test_memory_bound_kernels_move_16_bytes(launches, name, architecture):
     for launch in launches(architecture, MEMORY_BOUND[name]()):
         assert re.search(r"LDG\.E\S*\.(128|256)", launch.sass), launch.name
-        assert re.search(r"STG\.E\S*\.(128|256)", launch.sass), launch.name
+        if launch.name != "sum_groups":  # which writes one value for each channel
+            assert re.search(r"STG\.E\S*\.(128|256)", launch.sass), launch.name
         assert launch.resources["STACK"] == 0, launch.name
 
 
@@ -182,30 +215,122 @@ def test_the_number_of_compiles_levels_off(launches):
     assert kernels(range(700, 900)) <= kernels([*range(574, 580), *range(639, 644)])
 
 
-def test_inference_at_head_size_128_goes_to_cudnn(monkeypatch):
-    with compiler.install(monkeypatch, 90), mmkernels.trace() as ran, torch.no_grad():
-        for head_dim in (128, 64):
-            mmkernels.prefix_attention(*[meta(1, 2, 577, head_dim)] * 3)
-    assert list(ran) == [("prefix_attention", "cudnn"), ("prefix_attention", "gpu")]
+@pytest.mark.parametrize(
+    ("case", "warps"),
+    [
+        (partial(attention, 729, 72), 16),
+        (partial(attention, 4096, 72), 16),
+        (partial(packed, 4000, 8), 16),
+        (partial(attention, 257, 80), 12),
+        (partial(packed, 4096, 64), 12),
+    ],
+    ids=["SigLIP", "Gemma 3", "Qwen-VL", "ViT-H", "Qwen-VL's windows"],
+)
+def test_occupancy_at_head_sizes_72_and_80(launches, case, warps):
+    forward = launches(90, case(), backward=False)[-1]
+    assert warps_per_multiprocessor(forward) == warps
+    assert forward.resources["STACK"] == 0
+
+
+def test_each_window_is_one_program_and_one_launch_checks_the_bounds(launches):
+    check, *matrix = launches(90, packed(4096, 64))
+    assert (check.name, check.programs) == ("check_bounds", 1)
+    assert "__assertfail" in check.kernel.asm["ptx"]
+    assert [launch.programs for launch in matrix] == [16 * 64] * 3
+    assert all("tensor<64x64xbf16" in launch.kernel.asm["ttir"] for launch in matrix)
+    assert not any("tensor<128x" in launch.kernel.asm["ttir"] for launch in matrix)
+
+
+def test_the_bounds_check_calls_no_torch_op(monkeypatch):
+    call, qkv = packed(4096, 64)
+    with compiler.install(monkeypatch, 90), torch.profiler.profile() as profile:
+        call(*qkv)
+    seen = {event.name for event in profile.events()}
+    assert "mmkernels::prefix_attention" in seen
+    assert not seen & {"aten::eq", "aten::ge", "aten::all", "aten::_assert_async"}
+
+
+def filled_waves(launch, rows, width):
+    """The share of the multiprocessors' turns that have a tile, going by the shape of the kernel's accumulator."""
+    tile_rows, tile_cols = map(int, re.search(r"tt\.dot .*-> tensor<(\d+)x(\d+)", launch.kernel.asm["ttir"]).groups())
+    tiles = -(-rows // tile_rows) * (width // tile_cols)
+    return tiles / (-(-tiles // launch.programs) * 132)
+
+
+@pytest.mark.parametrize(("tokens", "share"), [(1024, 0.81), (2048, 0.92), (3072, 0.97), (4096, 0.89)])
+def test_routed_products_fill_their_waves(launches, tokens, share):
+    """Qwen2-7B, with a row of tiles more where the experts meet. Tiles of 128 x 256 fill 61%, 77%, 85% and 90%."""
+    forward = launches(90, qkv(tokens, 3584, 28, 4, 128), backward=False)[-1]
+    assert filled_waves(forward, tokens + 128, 4608) > share
+
+
+@pytest.mark.parametrize(("views", "share"), [(1, 0.9), (5, 0.83), (13, 0.89)])
+def test_dense_products_fill_their_waves_and_overlap_the_epilogue(launches, views, share):
+    """Tiles of 128 x 256 fill 45%, 70% and 89%."""
+    (launch,) = launches(90, projections(views), backward=False)
+    assert filled_waves(launch, 577 * views, 3072) > share
+    (body,) = sass.loops(launch.sass)  # flattened: one pipeline runs through all of a program's tiles
+    assert holds(body, "UTMALDG")
+    assert holds(body, "UTMASTG")
+
+
+def test_descriptors_are_made_once(launches):
+    found = [launch for launch in launches(90, MATRIX["Llama-8B"](), projections(13)) if "UTMALDG" in launch.sass]
+    assert {launch.name for launch in found} == {"dense_forward", *[f"routed_{name}" for name in ROUTED_KERNELS]}
+    for launch in found:
+        assert "UTMACCTL" in launch.sass, launch.name  # the fence that follows the making of a descriptor
+        assert not any(holds(body, "UTMACCTL") for body in sass.loops(launch.sass)), launch.name
+
+
+def test_the_weight_gradients_loop_is_about_as_tight_as_the_forward_loop(launches):
+    found = {launch.name: sass.loops(launch.sass) for launch in launches(90, MATRIX["Llama-8B"]())}
+    forward, (runs, gathers, *_) = found["routed_forward"][0], found["routed_weight_grad"]
+    assert holds(runs, "UTMALDG")
+    assert len(runs) < 1.25 * len(forward)
+    assert len(gathers) < 2.1 * len(forward)
+
+
+def test_no_bias_is_summed_where_there_is_none(launches):
+    with_bias, without = (launches(90, qkv(300, 1024, 8, 2, 128, bias=bias))[-1] for bias in (True, False))
+    assert (with_bias.programs, without.programs) == (12 * 9, 12 * 8)
+    assert ("FADD" in with_bias.sass, "FADD" in without.sass) == (True, False)
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "trains", "library"), [(128, False, True), (128, True, False), (64, False, False)]
+    ("key", "case"),
+    [("attention_forward/half/plain", partial(attention, 1025, 128)), ("dense_forward/half", partial(projections, 13))],
 )
-def test_compiled_code_takes_the_same_route(monkeypatch, head_dim, trains, library):
-    graphs = []
-    compiler.install(monkeypatch, 90)
-    torch.compiler.reset()
-    compiled = torch.compile(
-        mmkernels.prefix_attention,
-        fullgraph=True,
-        dynamic=True,
-        backend=lambda graph, _: graphs.append(graph.code) or graph,
-    )
-    with torch.set_grad_enabled(trains):
-        for length in (577, 1025):
-            compiled(*[meta(3, 2, length, head_dim) for _ in range(3)])
-    assert [("scaled_dot_product" in code, "ops.mmkernels" in code) for code in graphs] == [(library, not library)]
+def test_specialised_candidates_split_their_warps(launches, key, case):
+    specialized = [config for config in candidates.for_key(key, 90) if config.get("WARP_SPECIALIZE")]
+    assert specialized
+    for config in specialized:
+        with tuning.trying({key.split("/")[0]: config}):
+            (launch,) = launches(90, case(), backward=False)
+        check_matrix_kernels([launch], 90)
+        assert launch.kernel.metadata.num_warps == 12  # four load and eight multiply
+        assert not holds(sass.loops(launch.sass)[0], "UTMALDG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "case"),
+    [
+        ("attention_forward/half/plain", partial(attention, 729, 72)),
+        ("attention_forward/half/windows", partial(packed, 4096, 64)),
+        ("attention_grad_q/half", partial(attention, 576, 64)),
+        ("attention_grad_kv/half", partial(attention, 576, 64)),
+        ("dense_forward/half", partial(projections, 5)),
+        *[(f"routed_{name}/half", partial(qkv, 2048, 1024, 8, 2, 128)) for name in ROUTED_KERNELS],
+    ],
+)
+def test_no_candidate_is_miscompiled(launches, key, case):
+    kernel, scanned = key.split("/")[0], 0
+    for config in candidates.for_key(key, 90):
+        with tuning.trying({kernel: config}), contextlib.suppress(OutOfResources):
+            found = launches(90, case(), backward="grad" in kernel)
+            assert not any(sass.miscompiles(launch.sass) for launch in found if "GMMA" in launch.sass), config
+            scanned += 1
+    assert scanned >= len(candidates.for_key(key, 90)) - 1
 
 
 def test_long_routed_products_use_tma_on_a_persistent_grid(launches):
@@ -227,19 +352,12 @@ def test_a_table_from_before_tma_still_loads(launches):
     assert "UTMALDG" not in found["routed_forward"].sass
 
 
-def test_tuning_races_the_real_kernel_and_its_winner_is_used(launches, monkeypatch):
-    device = torch.device("meta")
-    monkeypatch.setattr(races, "agrees", lambda *_: True)  # meta tensors have no values
-    with compiler.install(monkeypatch, 90) as recorder:
-        for race in races.races(device):
-            assert tuning.stored(90, race.key).keys() == race.candidates[0].keys()
-        race = next(races.races(device))
-        too_large = race.candidates[0] | {"BLOCK_SWEPT": 256, "num_stages": 8}
-        race = race._replace(candidates=[race.candidates[0], too_large])
-        results = races.run_race(race, device, lambda run: (run(), recorder.launches[-1].kernel.metadata.num_stages)[1])
-    assert [stages for stages, _ in results] == [2, 3]
-    tuning.store(tuning.paths(90)[0], {race.key: results[0][1]}, "a stand-in")
-    assert launches(90, attention(577, 64))[0].kernel.metadata.num_stages == 2
+def test_a_format_1_table_gives_the_tiles(launches):
+    shutil.copy(Path(__file__).parents[1] / "ops" / "format_1_sm_90.json", tuning.paths(90)[0])
+    found = launches(90, attention(576, 64), qkv(600, 128, 2, 1, 64))
+    stages = {launch.name: launch.kernel.metadata.num_stages for launch in found if "GMMA" in launch.sass}
+    assert sorted(stages.values()) == [2, 2, 2, 3, 3, 3]
+    assert {launch.name for launch in found if "UTMALDG" in launch.sass} == {"routed_forward"}
 
 
 @pytest.mark.parametrize("text", ['{"format": 2, "entries": {}}', "{"])
@@ -254,3 +372,38 @@ def test_narrow_offsets_are_noticed():
     %1 = arith.muli %0, %stride : i32
     %2 = tt.addptr %x, %1 : !tt.ptr<f32>, i32"""
     assert compiler.narrow_offsets(ir)
+
+
+SOUND_CODE = """
+/*0000*/ UMOV UR4, URZ ;
+/*0010*/ ULDC.64 UR6, c[0x0][0x210] ;
+/*0020*/ UIADD3.X UR7, UR4, 0x40000040, URZ, UP0, !UPT ;
+/*0030*/ HGMMA.64x64x16.F32.BF16 R24, R88, gdesc[UR4].tnspB, R24, gsb0 ;
+/*0040*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;
+/*0050*/ F2FP.BF16.F32.PACK_AB R89, R5, R4 ;
+/*0060*/ NOP ;
+/*0070*/ @P0 BRA 0x20 ;
+/*0080*/ EXIT ;
+"""
+
+
+@pytest.mark.parametrize(
+    ("sound", "broken", "fault"),
+    [
+        ("ULDC.64 UR6", "ULDC.64 UR8", "no path has written"),
+        ("NOP", "UMOV UR4, 0x400", "may not hold zero"),  # only on the way back through the loop
+        ("gsb0, 0x0", "gsb0, 0x1", "in flight still reads"),
+    ],
+)
+def test_the_scan_notices_each_kind_of_miscompile(sound, broken, fault):
+    assert not sass.miscompiles(SOUND_CODE)
+    (found,) = sass.miscompiles(SOUND_CODE.replace(sound, broken))
+    assert fault in found
+
+
+def test_the_scan_notices_faults_planted_in_a_real_kernel(launches):
+    code = launches(90, attention(577, 64), backward=False)[0].sass
+    assert "in flight" in " ".join(sass.miscompiles(re.sub(r"WARPGROUP\.DEPBAR[^;]*", "NOP", code)))
+    descriptor = int(re.search(r"gdesc\[UR(\d+)", code)[1]) + 2
+    unset = re.sub(rf"(U\w+\S*|R2UR\S*) UR{descriptor},[^;]*", "NOP", code)
+    assert "no path has written" in " ".join(sass.miscompiles(unset))

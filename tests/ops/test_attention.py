@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -53,6 +54,16 @@ def test_packed(back_end, dtype, masked):
     lengths = [5, 0, 130, 64, 1, 37, 0]
     mask = (torch.rand(1, 237) < 0.7).to(back_end.device) if masked else None
     check_attention(back_end, make_qkv(back_end, 1, 2, 237, 40, dtype=dtype), lengths, key_mask=mask)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[64, 64, 64], [64, 16, 0, 48, 4], [3, 130, 2], [1, 0, 0, 128], [128, 0, 0, 1]],
+    ids=str,
+)
+def test_windows(back_end, lengths):
+    """They are at most 64 tokens long on average, which does not stop one of them from being longer."""
+    check_attention(back_end, make_qkv(back_end, 1, 1, sum(lengths), 32, dtype=torch.bfloat16), lengths)
 
 
 @pytest.mark.parametrize("scale", [1.0, -0.3, 0.0])
@@ -160,4 +171,19 @@ def test_errors(back_end, change, error, message):
 def test_bad_cu_seqlens(values):
     q = torch.randn(1, 1, 9, 8)
     with pytest.raises(ValueError, match="cu_seqlens must start at 0, never decrease, and end at the token count 9"):
+        mmkernels.prefix_attention(q, q, q, cu_seqlens=torch.tensor(values))
+
+
+@pytest.mark.parametrize(
+    "values", [[1, 9], [0, 8], [0, 7, 3, 9], [0], [*[0] * 1023, 5, 4, 9]], ids=lambda v: str(v[-4:])
+)
+def test_the_gpu_asserts_on_bad_cu_seqlens(back_end, values, monkeypatch):
+    if (back_end.name, back_end.device) != ("gpu", "cpu"):
+        pytest.skip("on a real GPU, a failed assertion ends the CUDA context")
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    q = torch.randn(1, 1, 9, 8)
+    monkeypatch.setattr(builder, "options", replace(builder.options, debug=True, sanitize_overflow=False))
+    mmkernels.prefix_attention(q, q, q, cu_seqlens=torch.tensor([0, 4, 4, 9]))
+    with pytest.raises(Exception, match="cu_seqlens must start at 0, never decrease, and end at the token count"):
         mmkernels.prefix_attention(q, q, q, cu_seqlens=torch.tensor(values))

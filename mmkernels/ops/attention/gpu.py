@@ -4,18 +4,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmkernels.ops import tiles as tables
 from mmkernels.ops.attention import kernels
 from mmkernels.ops.attention.op import scale_of
-from mmkernels.ops.attention.packing import check_bounds
-from mmkernels.runtime import gpu
+from mmkernels.runtime import gpu, tuning
 
 _MAX_TOKEN_STRIDE = 2**23  # offsets inside a tile are 32-bit
+_BOUNDS_PER_PROGRAM = 1024
 
 
 def _aligned(tensor: Tensor) -> Tensor:
     """The tensor itself if the kernels can read it 16 bytes at a time, or else a copy."""
     batch, head, token, dim = tensor.stride()
-    if dim == 1 and (batch | head | token) % 8 == 0 and token < _MAX_TOKEN_STRIDE and tensor.data_ptr() % 16 == 0:
+    aligned = (batch | head | token) % 8 == 0 and tensor.data_ptr() % 16 == 0
+    if aligned and dim == 1 and tensor.shape[3] <= token < _MAX_TOKEN_STRIDE:
         return tensor
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
@@ -31,35 +33,67 @@ def _launch(
 ) -> None:
     q = tensors[0]
     batch, heads, length, head_dim = q.shape
-    # The few tokens by which a sequence exceeds whole tiles, such as a CLS, are peeled off the front.
-    lead = length % 64 if cu_seqlens is None and length > 64 and length % 64 <= kernels.LEAD.value else 0
-    body = length - lead
-    dim_class = "d64" if head_dim <= 64 else "d96" if head_dim <= 96 else "d128"
-    tiles = gpu.tiles(name, q, dim_class, "long" if body % 128 == 0 or body > 1024 else "short")
-    if cu_seqlens is None:
-        sequences, slots = 0, gpu.ceil_div(body, tiles["BLOCK_OWN"]) + (lead > 0)
+    sequences = None if cu_seqlens is None else len(cu_seqlens) - 1
+    lead, windows = tables.peeled_tokens(length, sequences), tables.are_windows(length, sequences)
+    tiles = tables.lookup(name, q, tables.attention_class(length, head_dim, key_mask is not None, sequences))
+    strides = tuple(tensor.stride()[:3] for tensor in tensors)
+    can_specialize = name == "attention_forward" and key_mask is None and sequences is None and q.element_size() == 2
+    if tiles.pop("WARP_SPECIALIZE", False) and can_specialize:
+        return _launch_specialized(tensors, strides, row_values, scale_of(q, scale), tiles)
+    if sequences is None:
+        slots = gpu.ceil_div(length - lead, tiles["BLOCK_OWN"]) + (lead > 0)
     else:
-        sequences, cu_seqlens = len(cu_seqlens) - 1, cu_seqlens.contiguous()
-        slots = length // tiles["BLOCK_OWN"] + sequences
+        slots = sequences if windows else max(1, sequences + (length - 1) // tiles["BLOCK_OWN"])
     gpu.launch(
         getattr(kernels, name),
         batch * heads * slots,
         q,
-        *(tensors, tuple(tensor.stride()[:3] for tensor in tensors), row_values),
+        *(tensors, strides, row_values),
         None if key_mask is None else key_mask.contiguous().view(torch.uint8),
-        *(cu_seqlens, sequences, heads, length, lead, slots, scale_of(q, scale)),
+        *(*gpu.contiguous(cu_seqlens), sequences or 0, heads, length, lead, slots, scale_of(q, scale)),
         HEAD_DIM=head_dim,
         EDGES=_edges(head_dim),
         PEELED=lead > 0,
-        RAGGED=cu_seqlens is not None or body % tiles["BLOCK_SWEPT"] != 0,
+        RAGGED=cu_seqlens is not None or (length - lead) % tiles["BLOCK_SWEPT"] != 0,
+        WINDOWS=windows,
         **tiles,
+    )
+
+
+def _launch_specialized(
+    tensors: tuple[Tensor, ...],
+    strides: tuple[tuple[int, ...], ...],
+    row_values: tuple[Tensor, ...],
+    scale: float,
+    tiles: tuning.Config,
+) -> None:
+    batch, heads, length, head_dim = tensors[0].shape
+    slots = gpu.ceil_div(length, tiles["BLOCK_OWN"])
+    gpu.launch_with_descriptors(
+        kernels.attention_forward_specialized,
+        batch * heads * slots,
+        tensors[0],
+        *(tensors, strides, row_values, heads, length, slots, scale),
+        HEAD_DIM=head_dim,
+        PADDED=max(16, gpu.power_of_two(head_dim)),
+        RAGGED=length % tiles["BLOCK_SWEPT"] != 0,
+        **tiles,
+    )
+
+
+def _check_bounds(cu_seqlens: Tensor, tokens: int) -> None:
+    """Asserts on the device, as torch's indexing does, since reading back would stall."""
+    programs, arguments = gpu.ceil_div(len(cu_seqlens), _BOUNDS_PER_PROGRAM), (len(cu_seqlens) - 1, tokens)
+    gpu.launch(
+        kernels.check_bounds, programs, cu_seqlens, cu_seqlens.contiguous(), *arguments, BLOCK=_BOUNDS_PER_PROGRAM
     )
 
 
 def prefix_attention(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Any, cu_seqlens: Any, scale: float | None, out: Tensor, stats: Tensor
 ) -> None:
-    check_bounds(cu_seqlens, q.shape[2])
+    if cu_seqlens is not None:
+        _check_bounds(cu_seqlens, q.shape[2])
     _launch("attention_forward", (*map(_aligned, (q, k, v)), out), stats.unbind(), key_mask, cu_seqlens, scale)
 
 

@@ -6,13 +6,18 @@ Forward and dQ own queries; dK and dV own keys. So nothing is summed across prog
 577 tokens would need a nearly empty tile in both directions. The leading `lead` tokens are peeled instead: a 16-wide
 step takes them at the start of each sweep, and one small extra program owns them. The rest is full, unmasked tiles.
 
+In a packed batch, the first jobs are each sequence's first tile, and the others are the later tiles. Where sequences
+are short there are hardly any of those, so a program takes one job of each kind, and none is launched for nothing.
+
 A head is held as a tuple of pieces whose widths are powers of two, split at EDGES.
 """
 
 import triton
 import triton.language as tl
 
-LEAD = tl.constexpr(16)
+from mmkernels.ops import tiles
+
+LEAD = tl.constexpr(tiles.LEAD)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _RUNTIME_SIZES = ["sequences", "heads", "length", "lead", "slots"]
 
@@ -120,21 +125,26 @@ def _sweep(
 
 
 @triton.jit
-def _forward_step(
-    state, fixed, key_mask, start, end,
-    ROWS: tl.constexpr, PARTIAL: tl.constexpr, HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+def _add_scores(state, scores, values, rate, PRECISION: tl.constexpr):
+    """One step of the online softmax."""
     out, largest, total = state
-    queries, k, v, rate = fixed
-    scores = _inner(queries, _load(k, start, end, ROWS, PARTIAL, HEAD_DIM, EDGES), PRECISION)
-    scores = _hide_keys(scores, key_mask, start, end, PARTIAL)
     peak = tl.maximum(largest, tl.max(scores, 1))
     # Subtracting before scaling keeps the largest weight exactly 1, however large the logits are.
     weights = tl.math.exp2((scores - peak[:, None]) * rate)
     decay = tl.math.exp2((largest - peak) * rate)
-    values = _load(v, start, end, ROWS, PARTIAL, HEAD_DIM, EDGES)
     out = _add_product(_scaled(out, decay[:, None]), weights, values, PRECISION)
     return out, peak, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _forward_step(
+    state, fixed, key_mask, start, end,
+    ROWS: tl.constexpr, PARTIAL: tl.constexpr, HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    queries, k, v, rate = fixed
+    scores = _inner(queries, _load(k, start, end, ROWS, PARTIAL, HEAD_DIM, EDGES), PRECISION)
+    scores = _hide_keys(scores, key_mask, start, end, PARTIAL)
+    return _add_scores(state, scores, _load(v, start, end, ROWS, PARTIAL, HEAD_DIM, EDGES), rate, PRECISION)
 
 
 @triton.jit
@@ -235,85 +245,147 @@ def _grad_kv(
 
 
 @triton.jit
-def _find_sequence(cu_seqlens, sequences, length, slot, BLOCK: tl.constexpr):
-    """Sequence i's tiles start at slot cu_seqlens[i] // BLOCK + i, which leaves room for each without a prefix sum."""
-    low, high = tl.zeros((), tl.int32), sequences
+def _packed_tile(cu_seqlens, sequences, length, job, BLOCK: tl.constexpr):
+    """The bounds of a job's sequence and the start of its tile, which is the sequence's end if it has none.
+
+    In each stretch of BLOCK tokens at most one later tile starts, and its sequence holds the stretch's first token.
+    """
+    is_first, stretch = job < sequences, (job - sequences + 1) * BLOCK
+    low, high = tl.where(is_first, job, 0), tl.where(is_first, job + 1, sequences)
     while high - low > 1:
         middle = (low + high) // 2
-        reached = tl.load(cu_seqlens + middle) // BLOCK + middle <= slot
+        reached = tl.load(cu_seqlens + middle) <= stretch
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     first = tl.minimum(tl.maximum(tl.load(cu_seqlens + low), 0), length)
-    end = tl.minimum(tl.load(cu_seqlens + low + 1), length)
-    return first, end, tl.maximum(slot - first // BLOCK - low, 0)
+    end = tl.minimum(tl.load(cu_seqlens + high), length)
+    later = first + tl.cdiv(stretch - first, BLOCK) * BLOCK
+    return first, end, tl.where(is_first, first, tl.where(later > first, later, end))
+
+
+@triton.jit(do_not_specialize=["sequences", "length"], debug=True)  # without debug, Triton drops the assertion
+def check_bounds(cu_seqlens, sequences, length, BLOCK: tl.constexpr):
+    """A kernel of its own, since ptxas serialises the wgmmas of one that can call the assertion handler."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    bound = tl.load(cu_seqlens + index, index <= sequences, 0)
+    rises = (index >= sequences) | (bound <= tl.load(cu_seqlens + index + 1, index < sequences, 0))
+    valid = rises & ((index != 0) | (bound == 0)) & ((index != sequences) | (bound == length))
+    tl.device_assert(valid, "cu_seqlens must start at 0, never decrease, and end at the token count")
+
+
+@triton.jit
+def _own_heads(tensors, strides, index, heads):
+    """The start and the token stride of head number `index` in each tensor."""
+    batch, head = (index // heads).to(tl.int64), (index % heads).to(tl.int64)
+    found = ()
+    for i in tl.static_range(len(tensors)):
+        # Strides are multiples of 8. Spelling that out keeps the loads wide and pipelined at head sizes such as 72.
+        offset = (batch * strides[i][0] + head * strides[i][1]) // 8 * 8
+        found = found + ((tensors[i] + offset, strides[i][2] // 8 * 8),)
+    return found
 
 
 @triton.jit
 def _run(
     JOB: tl.constexpr, tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr, WINDOWS: tl.constexpr,
     BLOCK_OWN: tl.constexpr, BLOCK_SWEPT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Finds this program's head and tokens, and gives them to JOB."""
-    index, tile = tl.program_id(0) // slots, tl.program_id(0) % slots
-    batch, head = (index // heads).to(tl.int64), (index % heads).to(tl.int64)
-    body, end = lead, length
-    if cu_seqlens is not None:
-        body, end, tile = _find_sequence(cu_seqlens, sequences, length, tile, BLOCK_OWN)
-
-    own_heads, own_values = (), ()
-    for i in tl.static_range(len(tensors)):
-        # Strides are multiples of 8. Spelling that out keeps the loads wide and pipelined at head sizes such as 72.
-        offset = (batch * strides[i][0] + head * strides[i][1]) // 8 * 8
-        own_heads = own_heads + ((tensors[i] + offset, strides[i][2] // 8 * 8),)
+    index, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
+    own_heads, own_values = _own_heads(tensors, strides, index, heads), ()
     for i in tl.static_range(len(row_values)):
         own_values = own_values + (row_values[i] + index.to(tl.int64) * length,)
     if key_mask is not None:
-        key_mask += batch * length
+        key_mask += (index // heads).to(tl.int64) * length
 
-    start = body + tile * BLOCK_OWN
-    if start < end:
-        JOB(
-            own_heads, own_values, key_mask, start, end, (body, end), scale,
-            BLOCK_OWN, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_SWEPT, PRECISION,
-        )  # fmt: skip
-    elif PEELED:
-        JOB(
-            own_heads, own_values, key_mask, 0, body, (body, end), scale,
-            LEAD, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_SWEPT, PRECISION,
-        )  # fmt: skip
+    if WINDOWS:
+        for job in tl.range(slot, sequences + (length - 1) // BLOCK_OWN, slots, disable_licm=True):
+            body, end, start = _packed_tile(cu_seqlens, sequences, length, job, BLOCK_OWN)
+            if start < end:
+                JOB(
+                    own_heads, own_values, key_mask, start, end, (body, end), scale,
+                    BLOCK_OWN, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_SWEPT, PRECISION,
+                )  # fmt: skip
+    else:
+        body, end, start = lead, length, lead + slot * BLOCK_OWN
+        if cu_seqlens is not None:
+            body, end, start = _packed_tile(cu_seqlens, sequences, length, slot, BLOCK_OWN)
+        if start < end:
+            JOB(
+                own_heads, own_values, key_mask, start, end, (body, end), scale,
+                BLOCK_OWN, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_SWEPT, PRECISION,
+            )  # fmt: skip
+        elif PEELED:
+            JOB(
+                own_heads, own_values, key_mask, 0, body, (body, end), scale,
+                LEAD, HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_SWEPT, PRECISION,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
 def attention_forward(
     tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr, WINDOWS: tl.constexpr,
     BLOCK_OWN: tl.constexpr, BLOCK_SWEPT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     _run(
         _forward, tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-        HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_OWN, BLOCK_SWEPT, PRECISION,
+        HEAD_DIM, EDGES, PEELED, RAGGED, WINDOWS, BLOCK_OWN, BLOCK_SWEPT, PRECISION,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
 def attention_grad_q(
     tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr, WINDOWS: tl.constexpr,
     BLOCK_OWN: tl.constexpr, BLOCK_SWEPT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     _run(
         _grad_q, tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-        HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_OWN, BLOCK_SWEPT, PRECISION,
+        HEAD_DIM, EDGES, PEELED, RAGGED, WINDOWS, BLOCK_OWN, BLOCK_SWEPT, PRECISION,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=_RUNTIME_SIZES)
 def attention_grad_kv(
     tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, EDGES: tl.constexpr, PEELED: tl.constexpr, RAGGED: tl.constexpr, WINDOWS: tl.constexpr,
     BLOCK_OWN: tl.constexpr, BLOCK_SWEPT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     _run(
         _grad_kv, tensors, strides, row_values, key_mask, cu_seqlens, sequences, heads, length, lead, slots, scale,
-        HEAD_DIM, EDGES, PEELED, RAGGED, BLOCK_OWN, BLOCK_SWEPT, PRECISION,
+        HEAD_DIM, EDGES, PEELED, RAGGED, WINDOWS, BLOCK_OWN, BLOCK_SWEPT, PRECISION,
     )  # fmt: skip
+
+
+@triton.jit
+def _describe(head, length, ROWS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED: tl.constexpr):
+    return tl.make_tensor_descriptor(head[0], [length, HEAD_DIM], [head[1], 1], [ROWS, PADDED])
+
+
+@triton.jit(do_not_specialize=["heads", "length", "slots"])
+def attention_forward_specialized(
+    tensors, strides, row_values, heads, length, slots, scale,
+    HEAD_DIM: tl.constexpr, PADDED: tl.constexpr, RAGGED: tl.constexpr,
+    BLOCK_OWN: tl.constexpr, BLOCK_SWEPT: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Forward without a mask, in which some warps only load, by TMA, and the others only compute. Nothing is peeled."""
+    index, own = tl.program_id(0) // slots, tl.program_id(0) % slots * BLOCK_OWN
+    q, k, v, target = _own_heads(tensors, strides, index, heads)
+    keys, values = (
+        _describe(k, length, BLOCK_SWEPT, HEAD_DIM, PADDED),
+        _describe(v, length, BLOCK_SWEPT, HEAD_DIM, PADDED),
+    )
+    outputs = _describe(target, length, BLOCK_OWN, HEAD_DIM, PADDED)
+    queries = _describe(q, length, BLOCK_OWN, HEAD_DIM, PADDED).load([own, 0])
+    largest, total = tl.full((BLOCK_OWN,), -3.4e38, tl.float32), tl.zeros((BLOCK_OWN,), tl.float32)
+    state = ((tl.zeros((BLOCK_OWN, PADDED), tl.float32),), largest, total)
+    for start in tl.range(0, length, BLOCK_SWEPT, warp_specialize=True):
+        scores = _hide_keys(tl.dot(queries, keys.load([start, 0]).T), None, start, length, RAGGED)
+        state = _add_scores(state, scores, (values.load([start, 0]),), scale * LOG2_E, PRECISION)
+    out, largest, total = state
+    outputs.store([own, 0], (out[0] / total[:, None]).to(queries.dtype))
+    rows = own + tl.arange(0, BLOCK_OWN)
+    at = index.to(tl.int64) * length + rows
+    tl.store(row_values[0] + at, largest, rows < length)
+    tl.store(row_values[1] + at, tl.math.log2(total), rows < length)

@@ -87,13 +87,14 @@ def routed_input_grad(
 
 
 def routed_weight_grad(
-    grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool, *outputs: Tensor
+    grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool, biases: bool, *outputs: Tensor
 ) -> None:
     rows = _expert_rows(order, text_count)[visual]
     inputs = _gather(x, rows, widens=False)
-    for grad, grad_weight, grad_bias in zip(grads, outputs, outputs[len(grads) :], strict=False):
+    for i, (grad, grad_weight) in enumerate(zip(grads, outputs, strict=False)):
         gathered = _gather(grad, rows, widens=False)
-        torch.sum(gathered, 0, out=grad_bias)
+        if biases:
+            torch.sum(gathered, 0, out=outputs[len(grads) + i])
         if len(rows):
             gemm.project(gathered.T, (inputs.T,), (None,), (grad_weight,))
         else:

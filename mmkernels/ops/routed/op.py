@@ -166,7 +166,7 @@ def _check_input_grad(
             check_tensor("each weight", weight, (grad.shape[2], text_weights[0].shape[1]), grad)
 
 
-def _check_weight_grad(grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool) -> None:
+def _check_weight_grad(grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, *_: bool) -> None:
     _check_grads(grads, order, text_count)
     check_tensor("x", x, (*order.shape, "K"), grads[0])
     check_rows("x", x)
@@ -174,6 +174,13 @@ def _check_weight_grad(grads: list[Tensor], x: Tensor, order: Tensor, text_count
 
 def _allocate_output(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1], weight.shape[0])
+
+
+def _allocate_weight_grads(
+    grads: list[Tensor], x: Tensor, order: Tensor, text_count: Tensor, visual: bool, biases: bool
+) -> list[Tensor]:
+    weights = [x.new_empty(grad.shape[2], x.shape[2]) for grad in grads]
+    return weights + [x.new_empty(grad.shape[2]) for grad in grads if biases]
 
 
 def _qkv_reference(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -210,12 +217,12 @@ _input_grad = Op(
     _check_input_grad,
     lambda grads, order, text_count, weights, _: grads[0].new_empty(*order.shape, weights[0].shape[1]),
 )
-# Returns one expert's weight gradient for each of `grads`, and then its bias gradient for each.
+# Returns one expert's weight gradient for each of `grads`, and then, with `biases`, its bias gradient for each.
 _weight_grad = Op(
     __package__,
-    f"routed_weight_grad(Tensor[] grads, Tensor x, {_PLAN}, bool visual) -> Tensor[]",
+    f"routed_weight_grad(Tensor[] grads, Tensor x, {_PLAN}, bool visual, bool biases) -> Tensor[]",
     _check_weight_grad,
-    lambda grads, x, *_: [x.new_empty(grad.shape[2], *tail) for tail in ((x.shape[2],), ()) for grad in grads],
+    _allocate_weight_grads,
 )
 
 
@@ -242,8 +249,9 @@ def _backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         slots = {3 + 4 * i + visual: grad for i, grad in enumerate(grads)}
         slots = {slot: grad for slot, grad in slots.items() if needed[slot] or needed[slot + 2]}
         if slots:
-            found = _weight_grad(list(slots.values()), x, order, text_count, visual)
-            for slot, result in zip([*slots, *[slot + 2 for slot in slots]], found, strict=True):
+            biases = any(needed[slot + 2] for slot in slots)
+            found = _weight_grad(list(slots.values()), x, order, text_count, visual, biases)
+            for slot, result in zip([*slots, *[slot + 2 for slot in slots if biases]], found, strict=True):
                 results[slot] = result if needed[slot] else None
     return tuple(results)
 
