@@ -17,10 +17,10 @@ from mmkernels.hf.speed.attention import collect_prefix_scores
 def prefix_attention_map(model: Any, inputs: Any) -> Tensor:
     """``[views, rows, cols]``: the first token's attention on the patches, averaged over heads and layers."""
     family = family_in(model)
-    if not family.inputs or isinstance(family, VaryingGrids):
-        raise ValueError(f"there is no attention map for {family.name}, whose views have no fixed grid")
     if not cls_holders(family.tower(model.base_model)) and not family.options.prompt_cls:
         raise ValueError("this model's tower has no CLS or prompt token, so there is no attention map to draw")
+    if not family.inputs or isinstance(family, VaryingGrids):
+        raise ValueError(f"there is no attention map for {family.name}, whose views have no fixed grid")
     with collect_prefix_scores() as scores:
         model(**inputs, logits_to_keep=1)
     if not scores:

@@ -178,6 +178,8 @@ def _check_options(family: Family, options: Options) -> None:
 def _set_options(model: PreTrainedModel, state: ModelState, options: Options) -> None:
     base, family, methods = model.base_model, state.family, _methods_in(model, options)
     _check_options(family, options)
+    if methods:
+        forwards.check(base, family)
     for method in methods:
         method.check(base, family, options)
     additions = [addition for method in methods for addition in method.new_modules(base, family, options)]

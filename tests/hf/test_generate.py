@@ -10,7 +10,7 @@ import mmkernels
 from mmkernels.hf.methods.marks import cache_of
 from tests.hf.test_methods import VIDEO
 from tests.support import models
-from tests.support.models import EVERY_FAMILY, assert_same, build, conversation, encode, picture
+from tests.support.models import assert_same, build, conversation, encode, picture
 
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -42,7 +42,7 @@ def teacher_forced(model, inputs, ids):
     [{}, {"do_sample": True}, {"use_cache": False}, {"cache_implementation": "static"}],
     ids=["greedy", "sampling", "no cache", "static cache"],
 )
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_left_padded_batch(family, options, device):
     if family == "paligemma" and options == {"use_cache": False}:
         pytest.skip("without a cache, the stock model reads its own answer in both directions")
@@ -55,7 +55,7 @@ def test_left_padded_batch(family, options, device):
         assert_same(torch.stack(output.logits)[:, row], teacher_forced(model, solo, ids))
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_beams(family):
     model, processor = trained(family)
     chats = [conversation([picture(), "A?"]), conversation([picture(seed=1), "And this?"])]
@@ -138,3 +138,17 @@ def test_pipeline():
         text=chat, return_tensors=True, generate_kwargs={"max_new_tokens": 5}
     )
     assert answer["generated_token_ids"].tolist() == model.generate(**encode(processor, chat))[0].tolist()
+
+
+@torch.no_grad()
+def test_a_compiled_decode_step_is_one_graph_for_every_prompt():
+    model, processor = trained("llava")
+    graphs = []
+    torch.compiler.reset()
+    config = hf.CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph)
+    config._compile_all_devices = True
+    for question in ("Left?", "Down?"):
+        inputs = encode(processor, conversation([picture(), question]))
+        output = model.generate(**inputs, cache_implementation="static", compile_config=config, **DETAILS)
+        assert_same(torch.cat(output.logits), teacher_forced(model, inputs, output.sequences))
+    assert len(graphs) == 1

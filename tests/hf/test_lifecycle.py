@@ -11,7 +11,7 @@ import transformers as hf
 import mmkernels
 from mmkernels.hf import Family, families, register_family
 from tests.support import models
-from tests.support.models import ALL_METHODS, EVERY_FAMILY, assert_differs, assert_same, build, sample_batch
+from tests.support.models import ALL_METHODS, assert_differs, assert_same, build, sample_batch
 
 
 def trained(family="llava", **options):
@@ -30,7 +30,7 @@ def snapshot(model):
     return [(name, type(module), set(vars(module)), dict(vars(type(module)))) for name, module in model.named_modules()]
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_save_and_load(family, tmp_path):
     model, processor = trained(family)
     # Start from AutoProcessor, as users do: it may choose another resize back end than the class built by hand.
@@ -149,7 +149,7 @@ def test_copies_are_independent(family):
     assert_same(logits(twin.to(torch.float64), processor).float(), expected)
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_patch_twice_then_unpatch(family):
     (model, processor), (other, other_processor) = build(family), build(family)
     expected = logits(model, processor)

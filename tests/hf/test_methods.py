@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import mmkernels
 from tests.support import models, oracles
-from tests.support.models import EVERY_FAMILY, QWEN, assert_differs, assert_same, build, conversation, encode, picture
+from tests.support.models import QWEN, assert_differs, assert_same, build, conversation, encode, picture
 
 VIDEO = np.random.default_rng(0).integers(0, 256, (4, 32, 24, 3), dtype=np.uint8)
 
@@ -58,7 +58,7 @@ def hook_experts(stock, model, visual, rank=None):
 
 
 @pytest.mark.parametrize("rank", [None, 4])
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_experts(family, rank):
     stock, _, model, processor = patched_pair(family, visual_experts=True, expert_output=True, expert_rank=rank)
     inputs = models.sample_batch(processor)
@@ -133,7 +133,7 @@ def test_merger_in_qwen(family, medium):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_placeholders_follow_a_changing_window(family):
     (model, processor), stock = build(family), build(family)[1]
     mmkernels.patch(model, processor, visual_experts=True)
@@ -204,7 +204,7 @@ def test_frame_positions_keep_attention_causal(family, medium, frames, image_fir
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", models.cases())
 def test_ragged_batch_equals_solo_runs(family, side):
     *_, model, processor = patched_pair(family, **models.all_methods(family))
     chats = [
@@ -295,3 +295,11 @@ def test_inputs_embeds_need_their_marks():
     assert_same(model(inputs_embeds=embeds, **marks).logits, model(**inputs).logits)
     generated = model.generate(inputs_embeds=embeds, attention_mask=inputs["attention_mask"], **marks)
     assert torch.equal(generated, model.generate(**inputs)[:, -5:])
+
+
+def test_positions_that_are_already_shared_are_refused():
+    *_, model, processor = patched_pair("llava", frame_positions=True)
+    inputs = encode(processor, conversation([picture(), "What?"]))
+    shared = mmkernels.frame_position_ids(is_visual(model, inputs["input_ids"]).long() - 1)
+    with pytest.raises(ValueError, match="leave them sequential"):
+        model(**inputs, position_ids=shared)

@@ -164,7 +164,7 @@ def test_quantised_and_hooked_layers_run_their_own_forward(convert):
     assert_same(logits(model, processor), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", models.cases([name for name in models.EVERY_FAMILY if name != "paligemma"]))
 def test_labelled_loss(family, monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 3 * 320)
     model, processor = build(family)

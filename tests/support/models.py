@@ -53,7 +53,7 @@ OTHER_LANGUAGE_MODELS = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "gpt_oss": {"num_local_experts": 4},  # attention sinks
     "gpt_neox": {"head_dim": 8},
-    "opt": {"ffn_dim": 48},  # learned positions
+    "opt": {"ffn_dim": 48, "tie_word_embeddings": False},  # learned positions
     "deepseek_v3": LATENT | {"num_key_value_heads": 4},
 }
 
@@ -322,6 +322,12 @@ EVERY_FAMILY = list(BUILDERS)
 FAMILIES = EVERY_FAMILY[: EVERY_FAMILY.index("qwen2_vl")]  # those in which every part has a fused form
 QWEN = [name for name in EVERY_FAMILY if name.startswith(("qwen", "glm"))]  # with 3D positions
 ALL_METHODS = {"merge_window": 2, "visual_experts": True, "prompt_cls": True, "frame_positions": True}
+
+
+def cases(names=EVERY_FAMILY):
+    """For `parametrize`. The families that differ least from another are left to the slow suite."""
+    alike = ("qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "glm4v_moe", "llava_pixtral")
+    return [pytest.param(name, marks=pytest.mark.slow) if name in alike else name for name in names]
 
 
 def all_methods(family):

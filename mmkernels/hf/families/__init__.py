@@ -50,7 +50,8 @@ def family_of(model: PreTrainedModel) -> Family:
         return family
     if model.main_input_name == "pixel_values":
         return bare.BareTower(model.config)
-    is_text_only = find_tower(model) is None and model.config.get_text_config() is model.config
+    takes_images = find_tower(model) is not None or hasattr(model.base_model, "get_image_features")
+    is_text_only = not takes_images and model.config.get_text_config() is model.config
     return bare.BareLanguageModel(model.config) if is_text_only and model.main_input_name == "input_ids" else family
 
 

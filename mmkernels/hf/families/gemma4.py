@@ -30,7 +30,8 @@ class Gemma4(VaryingGrids):
         if "image_position_ids" in inputs:
             return {**inputs, "num_soft_tokens_per_image": self.view_lengths("image", inputs)}
         lengths = torch.tensor(self.view_lengths("video", inputs))
-        frames = [len(metadata.frames_indices) for metadata in inputs["video_metadata"]]
+        frames = inputs.get("num_frames_per_video")  # transformers 5.17 gives every video as many
+        frames = inputs["video_position_ids"].shape[1] if frames is None else [int(count) for count in frames]
         return {**inputs, "num_soft_tokens_per_video": [int(video[0]) for video in lengths.split(frames)]}
 
     def blank_image(self) -> dict[str, Tensor]:

@@ -37,6 +37,18 @@ SOFT_TOKENS = "mmkernels_soft_tokens"  # tells generate() how many tokens PEFT p
 _ARGUMENTS = {"visual_experts": "visual_mask", "frame_positions": "frame_ids", "prompt_cls": "prompt_mask"}
 
 
+def check(base: PreTrainedModel, family: Family) -> None:
+    """Raises if the model lacks a part that its family describes."""
+    try:
+        is_missing = family.inputs and base in (family.tower(base), family.language_model(base))
+        for modality in family.inputs:
+            getattr(base, f"get_{modality}_features")
+    except AttributeError as error:
+        raise ValueError(f"the model does not fit the description of {family.name}: {error}") from error
+    if is_missing:
+        raise ValueError(f"the description of {family.name} needs a tower_path or a language_model_path")
+
+
 def install(model: PreTrainedModel, state: ModelState, has_methods: bool) -> None:
     """Without methods, all that is left is to keep the ranks of a distributed run in step."""
     base, family = model.base_model, state.family
@@ -53,6 +65,7 @@ def install(model: PreTrainedModel, state: ModelState, has_methods: bool) -> Non
     if hasattr(model, "generate"):
         override_by_keyword(model, "generate", _generate)
     for modality in family.inputs:
+        family.kept_prefix()  # a description may work this out once, which torch.compile can't trace
         override_by_keyword(base, f"get_{modality}_features", _encode, family, modality)
 
 
@@ -86,7 +99,7 @@ def _run_model(model: PreTrainedModel, stock: Stock, inputs: Inputs) -> Any:
     """Only this level sees the labels."""
     state = state_of(model)
     if state is not None and state.family.options.prompt_cls and inputs.get("labels") is not None:
-        return stock(**inputs, prompt_labels=inputs["labels"])
+        return stock(**{**inputs, "prompt_labels": inputs["labels"]})
     return stock(**inputs)
 
 

@@ -128,7 +128,7 @@ def mark_tokens(
             attention_mask=inputs.get("attention_mask"),
             position_ids=position_ids,
             prompt_mask=given.prompt_mask,
-            labels=given.prompt_labels,
+            labels=inputs.get("labels") if given.prompt_labels is None else given.prompt_labels,
             past=cached_length(inputs) - cached,
             cached=cached,
             generating=generating,

@@ -41,8 +41,6 @@ class FramePositions(Method):
     def install(self, model: PreTrainedModel, state: ModelState, report: Report) -> None:
         for module, argument in _position_embeddings(state.family.language_model(model.base_model)):
             override_by_keyword(module, "forward", _embed_shifted, argument)
-        if state.family.inputs:  # whatever a description works out only once must be known before torch.compile asks
-            state.family.kept_prefix()
         report.changes.append("frame positions: one position for each view or frame")
 
 
@@ -91,8 +89,12 @@ def position_shift(
     if repeats is None:
         return earlier
     count = repeats.cumsum(1)
-    if position_ids is not None and position_ids.dim() == 2:  # a packed sequence starts 0, 1, and counts anew
-        starts = (position_ids == 0) & (position_ids.roll(-1, dims=1) == 1)
+    if position_ids is not None and position_ids.dim() == 2:
+        check_values(
+            ~(repeats[:, 1:] & (position_ids.diff() == 0)).any(),
+            "position_ids already repeat within a frame; leave them sequential, since frame_positions shifts them",
+        )
+        starts = (position_ids == 0) & (position_ids.roll(-1, dims=1) == 1)  # of packed sequences, which count anew
         count = count - torch.where(starts, count, 0).cummax(1).values
     return count if earlier is None else count + earlier
 

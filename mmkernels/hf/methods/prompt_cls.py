@@ -45,7 +45,7 @@ class PromptCls(Method):
         tower = unwrapped(family.tower(base))[0]
         config = getattr(tower, "config", None)
         heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", None)
-        if tower is base or layer_stack(tower) is None or isinstance(heads, (list, tuple)) or hasattr(config, "depths"):
+        if layer_stack(tower) is None or isinstance(heads, (list, tuple)) or hasattr(config, "depths"):
             raise ValueError(
                 f"prompt_cls needs a tower that is one stack of attention layers, got {type(tower).__name__}"
             )
@@ -73,7 +73,6 @@ class PromptCls(Method):
             takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
             entry = _Entry(list(parameters)[1], not holders, looped, takes_any)
             override_by_keyword(tower, "forward", _run_tower, family, entry)
-        family.kept_prefix()  # whatever a description works out only once must be known before torch.compile asks
         state.packs_prompts = _has_only_attention(family.language_model(base))
         report.new_modules.append(NAME)
         report.changes.append(f"prompt CLS: an adapter of depth {family.options.adapter_depth}")

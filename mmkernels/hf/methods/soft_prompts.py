@@ -36,7 +36,7 @@ def _forward(wrapper: nn.Module, stock: Callable[..., Any], model: PreTrainedMod
     state, count = state_of(model), _count_soft_tokens(wrapper, model)
     if state is None or not count:
         return stock(**inputs)
-    given, inputs = split_given({**inputs, "prompt_labels": inputs.get("labels")})
+    given, inputs = split_given(inputs)
     call = fix_marks(state, model.base_model, inputs, given, count, generating=False)
     return run_in(call, stock, **inputs, **{STEP: None})
 

@@ -80,6 +80,8 @@ def _forward(model: Any, stock: Callable[..., Any], checked: Checked, inputs: di
 
 @pass_through
 def _collect(base: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _collector.hidden_states is not None and "logits_to_keep" in kwargs:  # Gemma 4's last layers would skip tokens
+        kwargs = {**kwargs, "logits_to_keep": 0}
     output = stock(*args, **kwargs)
     if _collector.hidden_states is not None:
         _collector.hidden_states.append(output[0])
