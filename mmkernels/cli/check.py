@@ -1,6 +1,7 @@
 """Compare every kernel with fp64 on this machine. Exits 1 on a mismatch."""
 
 import argparse
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,11 @@ import mmkernels
 from mmkernels.cli import common
 from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.ops.dense.op import fused_qkv
+from mmkernels.runtime import verdicts
 from mmkernels.runtime.accuracy import compare
-from mmkernels.runtime.backends import KERNEL_DTYPES, has_kernels
+from mmkernels.runtime.backends import KERNEL_DTYPES, obstacle
+from mmkernels.runtime.gpu_calls import KernelRefused
+from mmkernels.runtime.registry import OPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,19 +77,29 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
     return cases
 
 
+def _check(function: Callable[..., Any], inputs: list[Any]) -> tuple[str, str]:
+    """The back ends that ran, and the result. A GPU kernel must pass its first-use check too."""
+    for op in OPS.values():
+        op.forget()
+    with mmkernels.trace() as ran, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", KernelRefused)
+        problems = compare(function, mmkernels.backend("reference")(function), inputs)[1]
+    problems += [str(warning.message) for warning in caught if warning.category is KernelRefused]
+    back_ends = ", ".join(sorted({where for _, where in ran} - {"reference"}))
+    return back_ends, "; ".join(problems) or ("ok" if back_ends else "did not run")
+
+
 def run(arguments: argparse.Namespace) -> int:
     torch.manual_seed(0)
-    if not has_kernels(arguments.device):
-        raise ValueError(f"no kernels are active on {arguments.device}; `mmkernels info` says why")
-    rows = []
-    for dtype in KERNEL_DTYPES:
-        for name, (function, inputs) in _cases(arguments.device, dtype).items():
-            with mmkernels.trace() as ran:
-                problems = compare(function, mmkernels.backend("reference")(function), inputs)[1]
-            back_ends = ", ".join(sorted({where for _, where in ran} - {"reference"}))
-            rows.append(
-                (name, str(dtype), back_ends, "; ".join(problems) if problems else "ok" if back_ends else "did not run")
-            )
+    if reason := obstacle(arguments.device):
+        raise ValueError(f"no kernels are active on {arguments.device}, because {reason}")
+    if arguments.device.type == "cuda":
+        verdicts.forget(arguments.device)
+    rows = [
+        (name, str(dtype), *_check(function, inputs))
+        for dtype in KERNEL_DTYPES
+        for name, (function, inputs) in _cases(arguments.device, dtype).items()
+    ]
     common.print_table(("op, forward and backward", "dtype", "back end", "result"), rows)
     failed = sum(row[3] != "ok" for row in rows)
     print(f"{len(rows) - failed} passed, {failed} failed")

@@ -4,7 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -20,22 +20,32 @@ if TYPE_CHECKING:
 Figures = dict[str, float]
 
 
+class _Enough(Exception):
+    pass
+
+
 class TokenClock:
     """A streamer for generate(), which gives it the prompt and then each step's tokens on the host."""
 
-    def __init__(self) -> None:
-        self.start = time.perf_counter()
-        self.times: list[float] = []
+    def __init__(self, limit: int | None = None) -> None:
+        self.start, self.limit = time.perf_counter(), limit
+        self._times: list[float] = []
 
     def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
+        self._times.append(time.perf_counter())
+        if len(self.steps) == self.limit:
+            raise _Enough  # counted on the host, so that the work done depends on no value on the device
 
     def end(self) -> None:
-        del self.times[0]  # the prompt's
+        pass
+
+    @property
+    def steps(self) -> list[float]:
+        return self._times[1:]
 
     @property
     def first_token(self) -> float:
-        return self.times[0] - self.start
+        return self.steps[0] - self.start
 
 
 @dataclass
@@ -61,8 +71,8 @@ class Provider:
     def inference(self) -> Figures:
         self.model.eval()
         self._wait()
-        clock = TokenClock()
-        with torch.no_grad():
+        clock = TokenClock(self.new_tokens)
+        with torch.no_grad(), suppress(_Enough):
             if not self.model.can_generate():
                 self.model(**self.inputs)
                 self._wait()
@@ -70,8 +80,8 @@ class Provider:
             lengths = {"min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
             self.model.generate(**self.inputs, **lengths, do_sample=False, num_beams=1, streamer=clock)
         figures = {"first_token_seconds": clock.first_token}
-        if later := (len(clock.times) - 1) * len(self.inputs["input_ids"]):
-            figures["tokens_per_second"] = later / (clock.times[-1] - clock.times[0])
+        if later := (len(clock.steps) - 1) * len(self.inputs["input_ids"]):
+            figures["tokens_per_second"] = later / (clock.steps[-1] - clock.steps[0])
         return figures
 
     def training(self) -> Figures:
@@ -121,7 +131,7 @@ def measure(providers: Sequence[Provider], job: str, rounds: int, progress: Call
     progress(f"{job}: warming up")
     for provider in providers:
         before = _graph_bytes(device)
-        for _ in range(1 if device.type == "cpu" else 10):  # a GPU call gets its shortcut, or its graph, after a few
+        for _ in range(1 if device.type == "cpu" else 3):  # kernels are built, and graphs captured, in the first few
             runs[provider.name]()
         provider.graph_bytes += _graph_bytes(device) - before
     for number in range(rounds):

@@ -5,20 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mmkernels.runtime.private_torch import tree_leaves, tree_map_only
 
 Results = tuple[list[Tensor], Sequence[Tensor]]  # outputs and gradients
 
 
-def excess_errors(what: str, actual: Tensor, baseline: Tensor, exact: Tensor, factor: float) -> Iterator[str]:
-    """The largest and the RMS error may be `factor` times the baseline's, plus one rounding step of the result."""
+def excess_errors(
+    what: str, actual: Tensor, baseline: Tensor, exact: Tensor, factor: float, step: float | None = None
+) -> Iterator[str]:
+    """The largest and the RMS error may be `factor` times the baseline's, plus one rounding `step` of the result."""
     if (actual.shape, actual.dtype) != (baseline.shape, baseline.dtype):
         yield f"{what} is {actual.dtype} {list(actual.shape)}, not {baseline.dtype} {list(baseline.shape)}"
     elif exact.numel():
         info = torch.finfo(actual.dtype)
         for measure, size in (("largest", lambda t: t.abs().max()), ("RMS", lambda t: t.square().mean().sqrt())):
             error = size(actual.double() - exact)
-            allowed = factor * size(baseline.double() - exact) + info.eps * (size(exact) + info.tiny)
+            allowed = factor * size(baseline.double() - exact) + (step or info.eps) * (size(exact) + info.tiny)
             if not error <= allowed:
                 yield f"{what}: {measure} error {error:.3g} is above {allowed:.3g}"
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import direct, native
+from mmkernels.runtime import native, private_torch
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implements an op there
@@ -107,7 +107,7 @@ def use_kernels(tensor: Tensor) -> bool:
         and tensor.dtype != torch.float64
         and has_kernels(tensor.device)
         # A custom op would drop forward-mode tangents silently, and torch.func cannot transform it.
-        and not direct.is_transformed()
+        and not private_torch.is_transformed()
     )
 
 

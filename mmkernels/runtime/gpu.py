@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import direct, launches
+from mmkernels.runtime import launches, private_torch
 
 if TYPE_CHECKING:
     from mmkernels.runtime.triton_launch import Kernel
@@ -28,7 +28,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def current_stream(device: torch.device) -> int:
-    return direct.current_stream(device.index)
+    return private_torch.current_stream(device.index)
 
 
 def arithmetic(dtype: torch.dtype) -> str:
@@ -43,7 +43,7 @@ def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: An
     device = anchor.device
     if not anchor.is_cuda:  # the interpreter, or a compile without a GPU
         _kernel(kernel).launch(programs, device, 0, args, options)
-    elif device.index == direct.current_device():
+    elif device.index == private_torch.current_device():
         _kernel(kernel).launch(programs, device, current_stream(device), args, options)
     else:
         with torch.cuda.device(device):

@@ -1,17 +1,30 @@
-"""An op's calls on a GPU: each goes through the launcher until it has come often enough to get a shortcut."""
+"""An op's calls on a GPU: each goes through the launcher until it has come often enough to get a shortcut.
 
+A variant that is new is checked first. If it fails, the op takes its reference on that device from then on.
+"""
+
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from mmkernels.runtime import backends, tuning, verify
-from mmkernels.runtime.launches import first_tensor, listed
+from mmkernels.runtime import backends, private_torch, tuning, verify
+from mmkernels.runtime.launches import Watch, first_tensor, listed
+from mmkernels.runtime.probes import Probe
 from mmkernels.runtime.shortcuts import Recording, Shortcuts, can_record
 
 _FIRST_WAIT = 8  # calls; a recording costs about as much as this many trips through the launcher
 _GATE = verify.Gate()
+_CHECKING = threading.RLock()
+
+
+class KernelRefused(RuntimeWarning):
+    """A GPU kernel failed its first-use check."""
 
 
 class Repeats:
@@ -53,6 +66,58 @@ class GpuCalls:
 
     def _fill(self, launcher: Callable[..., None], gate: verify.Gate, args: Sequence[Any], outputs: Any) -> bool:
         """Whether the gate saw the whole of the work."""
-        gate.run(launcher, args, listed(outputs))
-        backends.record(self.name, "gpu")
-        return True
+        buffers = listed(outputs)
+        if self.refused and buffers[0].device in self.refused:
+            self._fill_plainly(args, buffers)
+            return False
+        try:
+            gate.run(launcher, args, buffers)
+        except verify.Unchecked:
+            pass
+        else:
+            backends.record(self.name, "gpu")
+            return True
+        if self._check_and_launch(launcher, args, buffers):
+            backends.record(self.name, "gpu")
+        else:
+            self._fill_plainly(args, buffers)
+        return False
+
+    def _check_and_launch(self, launcher: Callable[..., None], args: Sequence[Any], outputs: Sequence[Tensor]) -> bool:
+        """Whether the kernels passed and ran."""
+        subject, device = verify.Subject(launcher, self.allocate, self._probe()), outputs[0].device
+        variants = subject.variants(args, outputs)
+        with _CHECKING:
+            if device in self.refused:  # by another thread just now
+                return False
+            try:
+                if (verdict := verify.judge(subject, args, variants)) is None:
+                    return False
+                if verdict.problem is None:
+                    Watch().run(launcher, args, outputs)  # with a verdict from disk, this is where they are built
+                    for variant in variants:
+                        variant.trusted = True
+                    return True
+                reason = f"gave wrong values in its first-use check ({verdict.problem})"
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                reason = f"could not be built or run ({type(error).__name__}: {str(error)[-400:]})"
+            self.refused.add(device)
+            self.shortcuts.by_shape, self.shortcuts_in_place.by_shape = {}, {}
+        warnings.warn(
+            f"mmkernels' GPU kernel for {self.name} {reason}, so this op takes the slower reference path on {device}. "
+            "`mmkernels check` checks again.",
+            KernelRefused,
+            stacklevel=2,
+        )
+        return False
+
+    def _probe(self) -> Probe:
+        return getattr(import_module(f"{self.package}.probes"), self.name)
+
+    def _fill_plainly(self, args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        with torch.no_grad(), private_torch.without_autocast():
+            for output, values in zip(outputs, listed(self._probe().plain(*args)), strict=True):
+                output.copy_(values)
+        backends.record(self.name, "reference")

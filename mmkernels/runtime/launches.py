@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmkernels.runtime import direct
+from mmkernels.runtime import private_torch
 
 
 class Variant:
@@ -38,7 +38,7 @@ class Watch:
     def run(self, launcher: Callable[..., None], args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         previous, thread.watch = thread.watch, self
         try:
-            with direct.without_autocast():
+            with private_torch.without_autocast():
                 launcher(*args, *outputs)
         finally:
             thread.watch = previous

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.compiler import is_compiling
 
-from mmkernels.runtime import backends, direct, native
+from mmkernels.runtime import backends, direct, native, private_torch
 from mmkernels.runtime.casts import Cast, autocast_dtype, cast_down
 from mmkernels.runtime.gpu_calls import GpuCalls, Repeats
 from mmkernels.runtime.launches import first_tensor, listed
@@ -116,11 +116,11 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         if is_compiling():
             return self._dispatch(args)
-        if direct.is_any_autocast_enabled():
+        if private_torch.is_any_autocast_enabled():
             args = self._cast(args)
         shortcuts = self._gpu.shortcuts
         # Profiles list an op only if it goes through the dispatcher.
-        if shortcuts.by_shape and not (backends.choice.reference or profiler._is_profiler_enabled):
+        if shortcuts.by_shape and not (backends.choice.reference or private_torch.is_profiling()):
             if not torch.is_grad_enabled():
                 outputs = shortcuts.run(args, None)
             else:
@@ -131,9 +131,9 @@ class Op:
 
     def main_output(self, *args: Any) -> Tensor:
         """For an op whose second output serves only backward. In inference, a CPU kernel gets None for it."""
-        if torch.is_grad_enabled() or is_compiling() or not args[0].is_cpu or direct.is_any_autocast_enabled():
+        if torch.is_grad_enabled() or is_compiling() or not args[0].is_cpu or private_torch.is_any_autocast_enabled():
             return self(*args)[0]
-        if profiler._is_profiler_enabled or not (plan := self._direct_plan(args)) or plan.repeats:
+        if private_torch.is_profiling() or not (plan := self._direct_plan(args)) or plan.repeats:
             return self(*args)[0]
         plan.kernel(*args, output := plan.allocators[0](), None)
         if backends.traces:
@@ -144,9 +144,9 @@ class Op:
         """For an elementwise op whose first argument is no longer needed: where it can, the result takes its memory."""
         if torch.is_grad_enabled() or is_compiling():
             return self(*args)
-        if direct.is_any_autocast_enabled():
+        if private_torch.is_any_autocast_enabled():
             args = self._cast(args)
-        shortcuts, profiles = self._gpu.shortcuts_in_place, profiler._is_profiler_enabled
+        shortcuts, profiles = self._gpu.shortcuts_in_place, private_torch.is_profiling()
         if shortcuts.by_shape and not (backends.choice.reference or profiles) and shortcuts.run(args, None) is not None:
             return args[0]
         if not (args[0].is_contiguous() and (plan := self._direct_plan(args))):
@@ -191,7 +191,7 @@ class Op:
         """An eager call that no shortcut took."""
         if self._gpu.refused and self.reference is not None and args[0].device in self._gpu.refused:
             return self._by_reference(args)
-        if profiler._is_profiler_enabled or not (plan := self._direct_plan(args)):
+        if private_torch.is_profiling() or not (plan := self._direct_plan(args)):
             return self._dispatch(args)
         if torch.is_grad_enabled():
             if self.reference is None:
@@ -241,8 +241,8 @@ class Op:
     def _execute(self, plan: _Plan, args: Sequence[Any]) -> Any:
         if plan.repeats:
             return self._gpu.run(plan.kernel, plan.repeats, args)
-        if direct.is_any_autocast_enabled():  # or a kernel's own fp32 products would be lowered again
-            with direct.without_autocast():
+        if private_torch.is_any_autocast_enabled():  # or a kernel's own fp32 products would be lowered again
+            with private_torch.without_autocast():
                 return self._execute(plan, args)
         outputs: Any
         if plan.container is None:

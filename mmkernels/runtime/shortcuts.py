@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmkernels.runtime import backends, direct, gpu, launches, tuning, verify
+from mmkernels.runtime import backends, direct, gpu, launches, private_torch, tuning, verify
 
 Apply = Callable[..., Any] | None  # autograd's entry, if the call is to be differentiated
 Shortcut = Callable[[Sequence[Any], Apply], Any]  # None for a call of another kind
@@ -47,7 +47,7 @@ class Shortcuts:
         """The outputs, or None if no shortcut fits."""
         first = args[0]
         known = self.by_shape.get(first.shape if type(first) in direct.TENSORS else None)
-        if known and self._generation == tuning.generation and not direct.has_modes() and not self._is_hooked():
+        if known and self._generation == tuning.generation and not private_torch.has_modes() and not self._is_hooked():
             for shortcut in known:
                 if (outputs := shortcut(args, apply)) is not None:
                     return outputs
@@ -66,8 +66,8 @@ class Shortcuts:
 def can_record(first: Tensor) -> bool:
     from mmkernels.runtime.triton_launch import is_hooked
 
-    on_current_gpu = first.is_cuda and first.get_device() == direct.current_device()
-    return direct.HAS_GUARDS and on_current_gpu and direct.is_unobserved() and not is_hooked()
+    on_current_gpu = first.is_cuda and first.get_device() == private_torch.current_device()
+    return private_torch.CAN_REPLAY and on_current_gpu and direct.is_unobserved() and not is_hooked()
 
 
 class _Place(NamedTuple):
@@ -96,7 +96,7 @@ class Recording(verify.Gate):
         for output in outputs:
             if id(output) not in self._places:
                 self._add_root(output)
-        with direct.dispatching_to(self):
+        with private_torch.dispatching_to(self):
             super().run(launcher, args, outputs)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +105,7 @@ class Recording(verify.Gate):
             self._add_root(results)
         elif function.is_view and (place := self._places.get(id(args[0]))):
             for view in [results] if isinstance(results, Tensor) else results:
-                if direct.shares_memory(view, args[0]):
+                if private_torch.shares_memory(view, args[0]):
                     self._places[id(view)] = _Place(place.root, view)
                 else:  # reshape and contiguous may copy
                     self.depends_on_more()
@@ -124,8 +124,8 @@ class Recording(verify.Gate):
     ) -> Shortcut:
         """`launch` is the way through the launcher."""
         inputs, index = self._roots[: len(self._names)], self._roots[0].get_device()
-        tests = [*self._tests, f"{self._constant(direct.guard(inputs))}({', '.join(self._names)})"]
-        tests += [f"current_device() == {index}", f"is_deterministic() is {direct.is_deterministic()}"]
+        tests = [*self._tests, f"{self._constant(private_torch.guard(inputs))}({', '.join(self._names)})"]
+        tests += [f"current_device() == {index}", f"is_deterministic() is {private_torch.is_deterministic()}"]
         if inputs[0].dtype == torch.float32:
             tests.append(f"arithmetic(float32) == {gpu.arithmetic(torch.float32)!r}")
         lines = ["".join(f"a{i}, " for i in range(len(args))) + "= args", f"if not ({' and '.join(tests)}): return"]
@@ -142,7 +142,7 @@ class Recording(verify.Gate):
         lines = [f"p{root} = {tensor}.data_ptr()" for root, tensor in enumerate(names)]
         offsets = [f"p{root} - {tensor.data_ptr() % 16}" for root, tensor in enumerate(self._roots[:count])]
         lines.append(f"if ({' | '.join(offsets)}) & 15: return")
-        empty = self._constant(_filled_empty if direct.is_deterministic() else direct.empty_on_gpu)
+        empty = self._constant(_filled_empty if private_torch.is_deterministic() else private_torch.empty_on_gpu)
         for root, tensor in enumerate(self._roots[count:], count):
             layout = ", ".join(map(self._constant, (tuple(tensor.shape), tensor.stride(), tensor.dtype)))
             lines.append(f"t{root} = {empty}({layout}); p{root} = t{root}.data_ptr()")
@@ -206,9 +206,9 @@ def _factory(constants: int, lines: tuple[str, ...]) -> Callable[..., Shortcut]:
     source = [f"def make({', '.join(f'c{index}' for index in range(constants))}):", "    def shortcut(args, apply):"]
     source += [*[f"        {line}" for line in lines], "    return shortcut"]
     names: dict[str, Any] = {
-        "current_device": direct.current_device,
-        "current_stream": direct.current_stream,
-        "is_deterministic": direct.is_deterministic,
+        "current_device": private_torch.current_device,
+        "current_stream": private_torch.current_stream,
+        "is_deterministic": private_torch.is_deterministic,
         "arithmetic": gpu.arithmetic,
         "float32": torch.float32,
         "traces": backends.traces,

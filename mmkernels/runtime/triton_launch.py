@@ -1,5 +1,6 @@
 """Launches Triton kernels without Triton's lookup. All use of its private API is here."""
 
+import zlib
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -37,6 +38,7 @@ class Kernel:
         self.kernel = kernel
         jit = kernel if isinstance(kernel, triton.JITFunction) else triton.JITFunction(kernel.fn, **kernel.kwargs)
         self.bind = create_function_from_signature(jit.signature, jit.params, BaseBackend)
+        self.name = f"{kernel.fn.__name__} {zlib.crc32(jit.src.encode()):08x}"
         self.variants: dict[tuple[Any, ...], launches.Variant] = {}
 
     def launch(
@@ -46,7 +48,7 @@ class Kernel:
         key = (device, *specialization, *rest.items())
         variant, watch = self.variants.get(key), launches.thread.watch
         if variant is None:
-            variant = self.variants.setdefault(key, launches.Variant(f"{self.kernel.fn.__name__}{key[1:]}"))
+            variant = self.variants.setdefault(key, launches.Variant(f"{self.name} {key[1:]}"))
         if not watch.admits(variant):
             return
         compiled = variant.compiled

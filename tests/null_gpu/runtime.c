@@ -166,6 +166,7 @@ static int block_count;
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 
 int cudaMalloc(void** address, size_t size) {
+  cudaSetDevice(current_device());  // the real runtime makes a context at its first use
   *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (*address == MAP_FAILED) return kOutOfMemory;
   pthread_mutex_lock(&blocks_lock);

@@ -53,7 +53,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> None:
         raise ValueError(f"x has width {x.shape[2]}, which is not a multiple of head_dim {cos.shape[2]}")
 
 
-def _reference(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+def rotate_plainly(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
     return reference.apply_rope(x, cos, -sin.roll(sin.shape[2] // 2, dims=2) if transposed else sin)
 
 
@@ -62,7 +62,7 @@ rotate = Op(
     "apply_rope(Tensor x, Tensor cos, Tensor sin, bool transposed) -> Tensor",
     _check,
     lambda x, *_: x.new_empty(x.shape),
-    _reference,
+    rotate_plainly,
 )
 
 

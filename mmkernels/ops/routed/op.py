@@ -183,7 +183,7 @@ def _allocate_weight_grads(
     return weights + [x.new_empty(grad.shape[2]) for grad in grads if biases]
 
 
-def _qkv_reference(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def qkv_reference(x: Tensor, order: Tensor, text_count: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     projections, (cos, sin, _) = split_qkv(rest)
     q, k, v = [reference.routed_linear(x, order, text_count, *projection) for projection in projections]
     return (q, k, v) if cos is None else (*[rope_reference.apply_rope(heads, cos, sin) for heads in (q, k)], v)
@@ -208,7 +208,7 @@ _qkv = Op(
     "Tensor? cos, Tensor? sin, SymInt head_dim) -> (Tensor, Tensor, Tensor)",
     _check_qkv,
     lambda x, order, text_count, *rest: tuple(_allocate_output(x, p.text_weight) for p in split_qkv(rest)[0]),
-    _qkv_reference,
+    qkv_reference,
     lambda dtype, args: (*cast_down(dtype, args[:-3]), *args[-3:]),  # the angles keep their precision
 )
 _input_grad = Op(
