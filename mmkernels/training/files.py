@@ -15,10 +15,12 @@ UNFINISHED = ".tmp"  # ends the name of a file that is still being written
 
 @contextmanager
 def writing(path: Path | str) -> Iterator[None]:
-    """torch and safetensors report a full disk by errors of their own, which name no file."""
+    """torch, safetensors and tokenizers report a full disk by errors of their own, which name no file."""
     try:
         yield
-    except (OSError, SafetensorError, RuntimeError) as error:
+    except Exception as error:
+        if not isinstance(error, (OSError, SafetensorError, RuntimeError)) and type(error) is not Exception:
+            raise
         raise OSError(
             f"could not write {path}: {error}. If the disk is full, make room and repeat the command to resume"
         ) from error

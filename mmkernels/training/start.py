@@ -24,6 +24,8 @@ def load_start(recipe: Recipe, saved: Path | None) -> tuple[Any, Any]:
             if isinstance(source, str):
                 check_files(Path(source))
         model, processor = assemble(recipe.start, **recipe.model)
+    elif saved is None and str(recipe.start).startswith((".", "/")) and not Path(str(recipe.start)).is_dir():
+        raise ValueError(f"the start model's folder {recipe.start} does not exist")
     else:
         check_files(saved or Path(str(recipe.start)))
         model, processor = from_pretrained(saved or str(recipe.start), dtype=torch.float32)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,10 @@ from transformers import AutoProcessor
 
 import mmkernels
 from mmkernels.cli import main
-from mmkernels.training import batches, data, files, folder, trainer
-from mmkernels.training.start import set_processor_options
-from tests.support.models import build, conversation, encode, picture
+from mmkernels.training import batches, data, files, folder, manifest, trainer
+from mmkernels.training.recipe import load_recipe
+from mmkernels.training.start import load_start, set_processor_options
+from tests.support.models import assert_same, build, conversation, encode, picture
 from tests.training.test_data import record, write_data
 from tests.training.test_train import losses, read_log
 
@@ -268,3 +270,29 @@ def test_processor_options_are_saved_with_it(family, options, tmp_path):
 def test_a_recipe_sets_the_processor_s_options(train):
     assert not train("--steps", "1", edit=("[trainer]", "[processor]\nmax_tiles = 0\n[trainer]"))
     assert mmkernels.from_pretrained(OUT / "model")[1].max_tiles == 0
+
+
+def test_an_adapter_is_merged_at_the_start(train):
+    peft = pytest.importorskip("peft")
+    for part in build("llava"):
+        part.save_pretrained("stock")
+    model, processor = mmkernels.from_pretrained("stock")
+    mmkernels.patch(model, processor, merge_window=2)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    tuned.save_pretrained("adapter")
+    started, processor = load_start(replace(load_recipe("pip-mm"), start="adapter", patch={}), None)
+    inputs = encode(processor, conversation([picture(), "?"]))
+    assert not any("lora" in name for name in started.state_dict())
+    assert_same(started(**inputs).logits, tuned(**inputs).logits)
+
+
+def test_data_on_disk_trains_as_data_in_memory_does(train, monkeypatch):
+    pytest.importorskip("pyarrow")
+    workers = ("[trainer]", "[trainer]\ndataloader_num_workers = 1")
+    assert not train(output="small")
+    monkeypatch.setattr(manifest, "IN_MEMORY_BYTES", 0)
+    assert train(edit=workers, stop_after=3) == "interrupted"
+    monkeypatch.setattr(manifest, "read_records", None)
+    assert not train(edit=workers)
+    assert losses(OUT) == pytest.approx(losses(Path("small")), rel=1e-5)
+    assert not (OUT / folder.DATA_CACHE).exists()
