@@ -48,6 +48,7 @@ def settings(kind, folder, **options):
 
 def train_and_check(trainer, model, processor, questions=QUESTIONS):
     """Until the first update, every pass must give each image the features that its question alone gives it."""
+    processor = copy.deepcopy(processor)  # so that the trainer's learns nothing from these prompts
     prompts = encode(processor, *(conversation([picture(24, 24), question]) for question in questions))
     expected = features_of(model.eval(), lambda: model(**prompts))[0].view(len(questions), -1)
     before = {name: weight.clone() for name, weight in model.named_parameters() if "prompt_adapter" in name}
@@ -108,17 +109,18 @@ def test_dpo(reference, answers, tmp_path):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("seed", [0, 1])  # which decides the answers
-def test_grpo(seed, tmp_path):
-    model, processor = patched()
+@pytest.mark.parametrize(("seed", "quotes"), [(0, False), (1, False), (0, True)])  # the seed decides the answers
+def test_grpo(seed, quotes, tmp_path):
+    model, processor = patched(template=PLAIN_TEMPLATE if quotes else None)
+    questions = ["ASSISTANT: a USER: b? " * quotes + question for question in QUESTIONS]
     sampling = {"num_generations": 2, "max_completion_length": 6, "generation_kwargs": {"suppress_tokens": [3]}}
     config = settings(trl.GRPOConfig, tmp_path, per_device_train_batch_size=6, seed=seed, **sampling)
 
     def reward(completion_ids, **_):
         return [float(sum(ids)) for ids in completion_ids]
 
-    trainer = trl.GRPOTrainer(model, reward, config, train_dataset=dataset(QUESTIONS), processing_class=processor)
-    train_and_check(trainer, model, processor)
+    trainer = trl.GRPOTrainer(model, reward, config, train_dataset=dataset(questions), processing_class=processor)
+    train_and_check(trainer, model, processor, questions)
 
 
 def test_a_reference_model_is_never_rebuilt_without_the_methods(tmp_path):

@@ -52,6 +52,13 @@ def _digest(text: str) -> bytes:
     return blake2b(_squeeze(text).encode(errors="replace"), digest_size=16).digest()
 
 
+def _keep(memory: dict[bytes, Structure], text: str, structure: Structure) -> None:
+    memory.pop(_digest(text), None)
+    memory[_digest(text)] = structure
+    if len(memory) > _REMEMBERED:
+        memory.pop(next(iter(memory)), None)
+
+
 def _occurrences(marker: str, text: str, without: Collection[int] = ()) -> list[int]:
     found = re.finditer(re.escape(marker), text) if marker else ()
     return [match.start() for number, match in enumerate(found) if number not in without]
@@ -76,7 +83,8 @@ class Chat:
         self.by_key[self.key] = self
         self._probed: tuple[str, Markers] = "", Markers()
         self._pieces: dict[int, str] = {}
-        self._structures: dict[bytes, Structure] = {}
+        self._structures: dict[bytes, Structure] = {}  # by a digest of the text
+        self._quoting_prompts: dict[bytes, Structure] = {}  # by a digest of the tokens' text
 
     def __getstate__(self) -> dict[str, Any]:
         return {"processor": self.processor}
@@ -129,10 +137,7 @@ class Chat:
                 frozenset(n for n, at in enumerate(_occurrences(marker, text)) if not blunted.startswith(marker, at))
                 for marker in (opening, closing)
             ]
-            self._structures.pop(_digest(text), None)
-            self._structures[_digest(text)] = Structure(*quoted)
-            if len(self._structures) > _REMEMBERED:
-                self._structures.pop(next(iter(self._structures)), None)
+            _keep(self._structures, text, Structure(*quoted))
 
     def structure(self, text: str) -> Structure | None:
         """None unless `text` was rendered lately."""
@@ -159,6 +164,12 @@ class Chat:
         opening, closing, gap, is_plain = self.markers
         pieces = [self.piece(token) for token in ids]
         text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+        # A trainer may append a completion to a prompt's tokens, and show the model nothing else.
+        if structure is not None and any(structure) and text.endswith(opening):
+            _keep(self._quoting_prompts, text, structure)
+        elif structure is None and self._quoting_prompts:
+            prefixes = (text[: at + len(opening)] for at in reversed(_occurrences(opening, text)))
+            structure = next(filter(None, (self._quoting_prompts.get(_digest(prefix)) for prefix in prefixes)), None)
         quoted, is_guess = structure or Structure(), structure is None and is_plain
         openings = _occurrences(opening, text, quoted.quoted_openings)
         closings = _occurrences(closing, text, quoted.quoted_closings)
