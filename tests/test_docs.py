@@ -58,7 +58,7 @@ def test_the_support_table():
         for (option, value), cell in zip(models.ALL_METHODS.items(), cells, strict=True):
             model, processor = models.build(kind)
             if cell == "yes":
-                assert mmkernels.patch(model, processor, **{option: value}).options.methods == [option]
+                assert mmkernels.patch(model, processor, **{option: value}, kernels=()).options.methods == [option]
             else:
                 with pytest.raises(ValueError, match=f"does not support {option}"):
                     mmkernels.patch(model, processor, **{option: value})

@@ -7,6 +7,7 @@ from mmkernels.hf.loading import from_pretrained
 from mmkernels.hf.options import Options
 from mmkernels.hf.patching import patch, unpatch
 from mmkernels.hf.report import Report
+from mmkernels.hf.tuning import tune
 
 __all__ = [
     "Family",
@@ -17,5 +18,6 @@ __all__ = [
     "from_pretrained",
     "patch",
     "register_family",
+    "tune",
     "unpatch",
 ]

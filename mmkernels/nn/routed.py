@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mmkernels.nn.plain import copy_linear, is_plain, project_qkv
-from mmkernels.ops.routed.op import finish_qkv, routed_linear, routed_qkv
+from mmkernels.ops.routed.op import finish_qkv, routed_qkv
 from mmkernels.ops.routed.plan import RoutingPlan, check_plan
+from mmkernels.ops.routed.runs import fastest_linear, fastest_qkv
 
 Rope = tuple[Tensor, Tensor]
 
@@ -38,7 +39,7 @@ def make_expert(layer: Any, rank: int | None = None, like: Tensor | None = None)
 
 def route_layers(x: Tensor, plan: RoutingPlan | None, text: Any, expert: Any) -> Tensor:
     if is_plain(text) and is_plain(expert):
-        return routed_linear(x, plan, text.weight, expert.weight, text.bias, expert.bias)
+        return fastest_linear(x, plan, text.weight, expert.weight, text.bias, expert.bias)
     return _add_expert(x, plan, text(x), expert)
 
 
@@ -63,7 +64,7 @@ def route_qkv(holder: Any, x: Tensor, plan: RoutingPlan | None, rope: Rope | Non
             _add_expert(x, plan, out, expert) for out, expert in zip(project_qkv(x, texts), experts, strict=True)
         ]
         return finish_qkv(outputs, holder.head_dim, rope, norms)
-    return routed_qkv(
+    return fastest_qkv(
         x,
         plan,
         [layer.weight for layer in texts],

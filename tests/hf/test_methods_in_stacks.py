@@ -143,6 +143,9 @@ def test_a_cache_is_freed_without_the_garbage_collector():
     ("family", "saved"),
     [
         ("llava", "multi_modal_projector"),
+        ("llava", "language_model"),
+        ("llava", "embeddings"),
+        ("gemma3", "encoder"),
         ("gemma3", "multi_modal_projector"),
         ("idefics3", "connector"),
         ("qwen3_vl", "merger"),
@@ -152,10 +155,10 @@ def test_a_cache_is_freed_without_the_garbage_collector():
 )
 def test_the_methods_reach_the_copies_that_peft_saves(family, saved, patch_first):
     (plain, _), (model, processor) = build(family), build(family)
-    config = peft.LoraConfig(target_modules=["down_proj"], modules_to_save=[saved])
+    config = peft.LoraConfig(target_modules=["lm_head"], ensure_weight_tying=False, modules_to_save=[saved])
     wrapper = None if patch_first else peft.get_peft_model(model, config)
     for each in (plain, model):
-        mmkernels.patch(each, processor, merge_window=3, prompt_cls=True)
+        mmkernels.patch(each, processor, **models.all_methods(family) | {"merge_window": 3})
     wrapper = wrapper or peft.get_peft_model(model, config)
     plain.model.visual_merger.window = model.model.visual_merger.window = 2
     inputs = sample_batch(processor)

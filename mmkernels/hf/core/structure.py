@@ -1,5 +1,6 @@
 """Finds the parts inside a tower or a projector by their shape, whatever their class, and also within PEFT's copies."""
 
+import inspect
 from typing import TypeVar
 
 import torch
@@ -46,6 +47,15 @@ def count_leading_tokens(tower: nn.Module) -> int:
     """The CLS and register tokens that come before the patches."""
     leading = [weight for name, weight in tower.named_parameters() if name.rpartition(".")[2] in _LEADING_NAMES]
     return sum(weight.shape[:-1].numel() for weight in leading)
+
+
+def first_argument(module: nn.Module) -> str:
+    return list(inspect.signature(type(module).forward).parameters)[1]
+
+
+def takes_any_keyword(module: nn.Module) -> bool:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 class _Proxy:

@@ -1,6 +1,5 @@
 """The overrides that carry a call's marks from the model's entry points down to the tower and the language model."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import PreTrainedModel
 
 from mmkernels.hf.core.overrides import override_by_keyword
 from mmkernels.hf.core.state import Call, ModelState, current, run_in, state_of
+from mmkernels.hf.core.structure import takes_any_keyword, unwrapped
 from mmkernels.hf.families.base import Family, Inputs
 from mmkernels.hf.methods import positions
 from mmkernels.hf.methods.experts import Routing
@@ -52,10 +52,10 @@ def check(base: PreTrainedModel, family: Family) -> None:
 def install(model: PreTrainedModel, state: ModelState, has_methods: bool) -> None:
     """Without methods, all that is left is to keep the ranks of a distributed run in step."""
     base, family = model.base_model, state.family
-    language_model = family.language_model(base)
     accepts = tuple(name for option, name in _ARGUMENTS.items() if option in family.options.methods)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(language_model.forward).parameters.values())
-    override_by_keyword(language_model, "forward", _run_language_model, state, takes_any, accepts=accepts)
+    for language_model in unwrapped(family.language_model(base)):
+        takes_any = takes_any_keyword(language_model)
+        override_by_keyword(language_model, "forward", _run_language_model, state, takes_any, accepts=accepts)
     if family.inputs:
         override_by_keyword(base, "forward", _run_base, state, has_methods, accepts=accepts)
     if not has_methods:
@@ -157,7 +157,7 @@ def _encode(base: PreTrainedModel, stock: Stock, family: Family, modality: str, 
             rows = rows[(~placeholders).flatten().to(torch.uint8).argsort(stable=True)]
         prompts = ViewPrompts(base.prompt_adapter, marks.states, rows, family.layout(modality, inputs))
     output = run_in(Call(prompts=prompts), stock, **inputs)
-    if placeholders is not None and modality == "image" and not torch.compiler.is_compiling():
+    if placeholders is not None and modality == "image":
         _check_count(placeholders, output.pooler_output, family)
     return output if marks.repeats is None else _with_layout(output, family, modality, inputs)
 
@@ -169,6 +169,9 @@ def _with_layout(output: Any, family: Family, modality: str, inputs: Inputs) -> 
 
 
 def _check_count(placeholders: Tensor, features: Tensor | list[Tensor], family: Family) -> None:
+    """Says more than transformers' own check of the same, and is off where that is."""
+    if torch.compiler.is_compiling() or os.environ.get("TRANSFORMERS_DISABLE_TORCH_CHECK") == "1":
+        return
     found, wanted = int(placeholders.sum()), sum(part.shape[:-1].numel() for part in features)
     if found != wanted:
         raise ValueError(

@@ -1,6 +1,5 @@
 """PIP-MM's prompt token: an adapter turns an image's prompt vector into the tower's CLS, or into one more token."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 from mmkernels.hf.core.overrides import has_instance_forward, override_by_keyword
 from mmkernels.hf.core.private_accelerate import read_weight
 from mmkernels.hf.core.state import ModelState, current, run_in
-from mmkernels.hf.core.structure import cls_holders, copies, layer_stack, unwrapped
+from mmkernels.hf.core.structure import cls_holders, copies, first_argument, layer_stack, takes_any_keyword, unwrapped
 from mmkernels.hf.families.base import Family, Inputs, Layout
 from mmkernels.hf.methods import cls_token, prompt_tokens
 from mmkernels.hf.methods.method import Addition, Method
@@ -69,9 +68,7 @@ class PromptCls(Method):
                 cls_token.install(embeddings, name, getattr(tower, "config", None))
             if not holders:
                 looped = prompt_tokens.install(tower, projectors)
-            parameters = inspect.signature(type(tower).forward).parameters
-            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-            entry = _Entry(list(parameters)[1], not holders, looped, takes_any)
+            entry = _Entry(first_argument(tower), not holders, looped, takes_any_keyword(tower))
             override_by_keyword(tower, "forward", _run_tower, family, entry)
         state.packs_prompts = _has_only_attention(family.language_model(base))
         report.new_modules.append(NAME)

@@ -4,7 +4,6 @@ The token has that patch's rotary position, and its row and column of any mask. 
 patch's window. It is taken out again before anything but a layer reads the sequence.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from mmkernels.hf.core.overrides import override, override_by_keyword
 from mmkernels.hf.core.state import current
-from mmkernels.hf.core.structure import copies, layer_stack
+from mmkernels.hf.core.structure import copies, first_argument, layer_stack
 from mmkernels.hf.families.base import Inputs
 
 ARGUMENT = "prompt_tokens"  # the keyword by which layers get them, so that a checkpointed layer has them again
@@ -101,17 +100,13 @@ def install(tower: nn.Module, projectors: list[nn.Module]) -> str | None:
     encoder_path, _, stack = ".".join(step for step in steps if step != "original_module").rpartition(".")
     if encoder_path:
         for encoder in copies(tower, encoder_path):
-            override_by_keyword(encoder, "forward", _run_encoder, _first_argument(encoder))
+            override_by_keyword(encoder, "forward", _run_encoder, first_argument(encoder))
         return None
     for layer in getattr(tower, stack):
-        override_by_keyword(layer, "forward", _run_layer, _first_argument(layer))
+        override_by_keyword(layer, "forward", _run_layer, first_argument(layer))
     for projector in projectors:
         override(projector, "forward", _project_patches)
     return stack
-
-
-def _first_argument(module: nn.Module) -> str:
-    return list(inspect.signature(type(module).forward).parameters)[1]
 
 
 def _required(tokens: PromptTokens | None) -> PromptTokens:
