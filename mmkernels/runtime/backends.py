@@ -104,8 +104,8 @@ def has_kernels(device: torch.device) -> bool:
 def use_kernels(tensor: Tensor) -> bool:
     return (
         not choice.reference
-        and tensor.dtype != torch.float64
-        and has_kernels(tensor.device)
+        and tensor.dtype is not torch.float64
+        and (not _gpu_obstacle(tensor.get_device()) if tensor.is_cuda else has_kernels(tensor.device))
         # A custom op would drop forward-mode tangents silently, and torch.func cannot transform it.
         and not private_torch.is_transformed()
     )

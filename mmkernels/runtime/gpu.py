@@ -1,7 +1,8 @@
 """Device queries and Triton launches. Tests without a GPU replace the queries."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from contextvars import copy_context
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,9 +53,11 @@ def launch(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: An
 
 def launch_with_descriptors(kernel: Any, programs: int, anchor: Tensor, *args: Any, **options: Any) -> None:
     """For a kernel that makes TMA descriptors, which need memory. The caller's Triton allocator is kept."""
-    from mmkernels.runtime.triton_launch import with_scratch
+    from triton import set_allocator
 
-    with_scratch(partial(launch, kernel, programs, anchor, *args, **options), anchor.device)
+    context = copy_context()
+    context.run(set_allocator, lambda size, alignment, stream: anchor.new_empty(size, dtype=torch.uint8))
+    context.run(launch, kernel, programs, anchor, *args, **options)
 
 
 def depends_on_more() -> None:

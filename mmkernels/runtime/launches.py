@@ -25,6 +25,8 @@ class Stream(int):
 class Watch:
     """Hears of a launcher's launches. This one lets them all happen."""
 
+    records = False  # whether it wants `saw` to be called
+
     def admits(self, variant: Variant) -> bool:
         """Asked before each launch."""
         return True

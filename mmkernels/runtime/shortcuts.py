@@ -30,7 +30,7 @@ Shortcut = Callable[[Sequence[Any], Apply], Any]  # None for a call of another k
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
-_CONSTANTS = (int, float, bool, str)
+_CONSTANTS = (int, float, bool, str, bytes, list)  # the last two describe a kernel's signature to Triton's C code
 _MAX_SHAPES = 256
 _MAX_PER_SHAPE = 12
 
@@ -79,6 +79,8 @@ class _Place(NamedTuple):
 
 class Recording(verify.Gate):
     """Follows one run of a launcher, and writes the shortcut."""
+
+    records = True
 
     def __init__(self) -> None:
         self.generation = tuning.generation

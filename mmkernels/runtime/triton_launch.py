@@ -1,9 +1,8 @@
 """Launches Triton kernels without Triton's lookup. All use of its private API is here."""
 
+import copy
 import zlib
 from collections.abc import Callable
-from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,15 +19,6 @@ def is_hooked() -> bool:
     """Whether a profiler listens to Triton's launches. A hook is a chain of functions, one function, or None."""
     enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
-
-
-def with_scratch(function: Callable[..., None], device: torch.device, *args: Any) -> None:
-    """Call a function whose kernels make TMA descriptors, which need memory. The caller's Triton allocator is kept."""
-    context = copy_context()
-    context.run(
-        triton.set_allocator, lambda size, alignment, stream: torch.empty(size, dtype=torch.uint8, device=device)
-    )
-    context.run(function, *args)
 
 
 class Kernel:
@@ -55,8 +45,21 @@ class Kernel:
         if compiled is None or self.kernel.pre_run_hooks or is_hooked():
             variant.compiled = self.kernel[(programs,)](*args, **options)  # None in the interpreter
             return watch.depends_on_more()
-        start = partial(with_scratch, compiled.run, device) if compiled.metadata.global_scratch_size else compiled.run
+        start = _reporting(compiled.run, watch) if watch.records else compiled.run
         without_hooks = (compiled.function, compiled.packed_metadata, None, None, None)
-        arguments = (programs, 1, 1, launches.Stream(stream), *without_hooks, *bound.values())
-        start(*arguments)
-        watch.saw(start, arguments)
+        start(programs, 1, 1, launches.Stream(stream), *without_hooks, *bound.values())
+
+
+def _reporting(launcher: Any, watch: launches.Watch) -> Callable[..., None]:
+    """A twin of Triton's launcher that reports its call into C, scratch memory included. A replay makes only that."""
+    if not hasattr(launcher, "launch"):
+        watch.depends_on_more()
+        return launcher
+
+    def launch(*arguments: Any) -> None:
+        launcher.launch(*arguments)
+        watch.saw(launcher.launch, arguments)
+
+    twin = copy.copy(launcher)
+    twin.launch = launch
+    return twin

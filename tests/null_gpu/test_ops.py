@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 
 import mmkernels
-from mmkernels.runtime import gpu, registry, tuning
+from mmkernels.runtime import gpu, nvrtc, registry, tuning
 from mmkernels.runtime.gpu_calls import GpuCalls
 from tests import null_gpu
 from tests.support.calls import CALLS, CPU_ONLY, differentiate, make_inputs
@@ -103,11 +104,22 @@ def test_a_shortcut_does_what_the_launcher_did(name):
         assert (out.shape, out.stride(), out.dtype) == (wanted.shape, wanted.stride(), wanted.dtype)
 
 
-@pytest.mark.parametrize("name", ["add_norm", "activation", "gated", "rms_norm", "attention", "dense_qkv", "merge"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add_norm",
+        "activation",
+        "gated",
+        "rms_norm",
+        "attention",
+        "attention_packed",
+        "routed_qkv",
+        "dense_qkv",
+        "merge",
+    ],
+)
 def test_a_shortcut_passes_the_same_arguments_with_new_addresses(name, monkeypatch):
     """Each launch's arguments, with an address written as an offset in the input that holds it."""
-    from mmkernels.runtime import nvrtc
-
     seen, inputs = [], []
 
     def describe(value):
@@ -117,12 +129,8 @@ def test_a_shortcut_passes_the_same_arguments_with_new_addresses(name, monkeypat
         offsets = [(index, value - x.data_ptr()) for index, x in enumerate(inputs) if torch.is_tensor(x)]
         return next((place for place in offsets if 0 <= place[1] < inputs[place[0]].nbytes), "fresh memory")
 
-    def spy(start, skipped):
-        return lambda *args: seen.append([describe(leaf) for leaf in tree_leaves(args[skipped:])]) or start(*args)
-
-    launcher = triton.runtime.driver.active.launcher_cls
-    monkeypatch.setattr(launcher, "__call__", spy(launcher.__call__, 10))
-    monkeypatch.setattr(nvrtc, "_start", spy(nvrtc._start, 5))
+    def spy(start):
+        return lambda *args: seen.append([describe(leaf) for leaf in tree_leaves(args)]) or start(*args)
 
     def arguments():
         seen.clear()
@@ -132,9 +140,14 @@ def test_a_shortcut_passes_the_same_arguments_with_new_addresses(name, monkeypat
         return list(seen), bool(launchers)
 
     kept = []
+    arguments()
+    start = nvrtc._start
+    monkeypatch.setattr(nvrtc, "_start", lambda *args: spy(partial(start, *args[:5]))(*args[5:]))
+    for variant in (each for kernel in gpu._kernels.values() for each in kernel.variants.values() if each.compiled):
+        monkeypatch.setattr(variant.compiled.run, "launch", spy(variant.compiled.run.launch))
     (first, was_slow), *_, (last, is_slow) = [arguments() for _ in range(11)]
     assert (was_slow, is_slow) == (True, False)
-    assert last == first
+    assert last == first != []
 
 
 def test_views_of_one_buffer_are_told_apart():
@@ -252,7 +265,10 @@ def test_capture_before_and_after_the_shortcut(name):
 def test_tma_kernels_get_their_scratch_memory():
     x, weights = empty(1, 8192, 512), [empty(2048, 512) for _ in range(2)]
     plan = mmkernels.route(empty(1, 8192, dtype=torch.bool))
-    assert watch(warm(lambda: mmkernels.routed_linear(x, plan, *weights))).names == ["routed_forward"]
+    run = warm(lambda: mmkernels.routed_linear(x, plan, *weights))
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    assert not takes_launcher(run)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 2  # the output and the descriptors
     with pytest.raises(RuntimeError, match="allocator"):  # ours did not outlive the launch
         triton.runtime._allocation._allocator.get()(1, 1, 0)
 
