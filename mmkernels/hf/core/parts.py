@@ -1,5 +1,7 @@
 """Finds a model's parts."""
 
+import inspect
+
 from torch import nn
 
 
@@ -13,4 +15,5 @@ def find_tower(model: nn.Module) -> nn.Module | None:
     tower = model.get_encoder(modality="image")  # type: ignore[operator]
     if tower is not model:
         return tower
-    return model.base_model if model.main_input_name == "pixel_values" else None  # type: ignore[return-value]
+    first_input = next(iter(inspect.signature(model.forward).parameters), None)
+    return model.base_model if "pixel_values" in (model.main_input_name, first_input) else None  # type: ignore[return-value]

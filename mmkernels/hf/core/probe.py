@@ -44,7 +44,7 @@ def still_holds(module: nn.Module, checked: Checked) -> bool:
         if getattr(type(module), name, None) is not method:
             return False
     for home, name, helper in helpers:
-        if getattr(sys.modules[home], name) is not helper:
+        if (present := getattr(sys.modules[home], name)) is not helper and type(present).__name__ != helper:
             return False
     for path, value in settings:
         found: object = module
@@ -199,11 +199,11 @@ class Probe:
         home = sys.modules[inspect.unwrap(self.kind.forward).__module__]
         helpers = {name: getattr(home, name, None) for name in sorted(self.names()) if "eager" not in name}
         functions = {name: helper for name, helper in helpers.items() if inspect.isfunction(helper)}
-        # With the `kernels` package, some of transformers' functions are modules.
-        helpers = functions | {name: helper for name, helper in helpers.items() if isinstance(helper, nn.Module)}
+        # With the `kernels` package, some of transformers' functions are modules. Their names survive a copy.
+        modules = {name: type(helper).__name__ for name, helper in helpers.items() if isinstance(helper, nn.Module)}
         if not all(map(is_library_code, (*functions.values(), *self.methods.values()))):
             raise Unrecognised("its forward calls code that is not transformers' own")
-        listed = tuple((home.__name__, name, helper) for name, helper in helpers.items())
+        listed = tuple((home.__name__, name, helper) for name, helper in (functions | modules).items())
         return Checked(tuple(self.methods.items()), listed, tuple(self.settings.items()))
 
 

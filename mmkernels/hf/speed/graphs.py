@@ -2,9 +2,10 @@
 
 import threading
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from mmkernels.runtime.private_torch import TorchDispatchMode, stop_allocating_t
 
 # These libraries' threads never touch a GPU.
 _IDLE_THREADS = ("tqdm", "rich", "ipykernel", "IPython", "zmq", "torch._inductor", "multiprocessing")
+_spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Graph(NamedTuple):
@@ -43,16 +45,6 @@ class _NoHostTraffic(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since the allocator and cuBLAS keep memory for each stream."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):  # so that cuBLAS's workspaces are not made inside a pool, which they would pin
-        square = torch.zeros(8, 8, device=device)
-        torch.addmm(square[0], square @ square, square)
-    return stream
-
-
 def _is_idle(thread: threading.Thread) -> bool:
     target = getattr(thread, "_target", None)
     return any(getattr(part, "__module__", "").startswith(_IDLE_THREADS) for part in (type(thread), target))
@@ -65,6 +57,11 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream, and the graphs hold its address. So no two models share a stream,
+        # and a stream is used again, or each would leave a workspace behind.
+        spare = _spare_streams[device]
+        self.stream = spare.pop() if spare else torch.cuda.Stream(device)
+        weakref.finalize(self, spare.append, self.stream)
         self.held_bytes = 0
         self.last_stream: torch.cuda.Stream | None = None
 
@@ -78,9 +75,11 @@ class Graphs:
         return all(thread is threading.current_thread() or _is_idle(thread) for thread in threading.enumerate())
 
     def capture(self, function: Callable[[list[Tensor]], object], inputs: Sequence[Tensor]) -> Graph:
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
-        reserved = torch.cuda.memory_reserved(self.device)
-        with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):  # of an empty graph, after a failure
+        graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
+        with (
+            torch.cuda.stream(self.stream),
+            warnings.catch_warnings(action="ignore"),
+        ):  # of an empty graph, after a failure
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
                 static = [torch.empty_like(tensor) for tensor in inputs]

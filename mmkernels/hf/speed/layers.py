@@ -92,7 +92,9 @@ def forward(
     if plan is None or weights is None:
         x, next_normed = _tail_by_calls(layer, wiring, x, attend(layer, wiring, normed, args[1:], kwargs), next_norm)
     else:
-        x, next_normed = plan.run(layer, weights, x, normed, args[1:], kwargs, next_norm)
+        attended = plan.attend(layer, weights, normed, args[1:], kwargs)
+        del normed  # before the MLP, where memory peaks
+        x, next_normed = plan.finish(weights, x, attended, next_norm)
     if next_norm is not None and next_normed is not None:
         _handover.ready = x, next_norm, next_normed
     return x

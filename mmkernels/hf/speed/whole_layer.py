@@ -76,27 +76,24 @@ class Plan:
             return None if dtypes != {x.dtype} or torch.is_autocast_enabled("cpu") else weights
         return weights
 
-    def run(
-        self,
-        layer: nn.Module,
-        weights: list[Any],
-        x: Tensor,
-        normed: Tensor,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        next_norm: Any,
-    ) -> tuple[Tensor, Tensor | None]:
-        """The layer's output and, if that could be fused, `next_norm` of it."""
-        tail, attended = weights[: self.tail_count], None
+    def attend(
+        self, layer: nn.Module, weights: list[Any], normed: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        """If the attention module had to be called, its output projection is done, and is taken out of `weights`."""
         if self.attention is not None:
             named = dict(zip(self.wiring.names, args, strict=False), **kwargs)
             attended = tower_attention.attend_on_weights(self.attention, weights[self.tail_count :], normed, named)
-        if attended is None:
-            attended, tail[:2] = attend(layer, self.wiring, normed, args, kwargs), _NO_WEIGHTS
+            if attended is not None:
+                return attended
+        weights[:2] = _NO_WEIGHTS
+        return attend(layer, self.wiring, normed, args, kwargs)
+
+    def finish(self, weights: list[Any], x: Tensor, attended: Tensor, next_norm: Any) -> tuple[Tensor, Tensor | None]:
+        """The layer's output and, if that could be fused, `next_norm` of it."""
         next_weights = None if next_norm is None else plain_weights(next_norm, nn.LayerNorm)
         if next_weights is None or next_weights[0].dtype is not x.dtype:
-            return layer_tail(x, attended, (*tail, *_NO_WEIGHTS), self.settings, 0.0)
-        return layer_tail(x, attended, (*tail, *next_weights), self.settings, next_norm.eps)
+            return layer_tail(x, attended, (*weights[: self.tail_count], *_NO_WEIGHTS), self.settings, 0.0)
+        return layer_tail(x, attended, (*weights[: self.tail_count], *next_weights), self.settings, next_norm.eps)
 
 
 class Plans:
