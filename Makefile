@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
-NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+NATIVE := $(shell find csrc tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-oldest test-vllm test-all lint format bench gpu

@@ -224,7 +224,7 @@ def test_the_report_says_why_a_part_stays_stock():
     report = str(mmkernels.patch(model))
     assert "fused attention in 0 of 2 layers" in report
     assert "the model's attention is 'eager'" in report
-    assert "Gemma3RMSNorm left stock: its forward gives other values" in report
+    assert "Gemma3RMSNorm left stock: it computes another formula" in report
 
 
 def squared_loss(logits, labels, **kwargs):

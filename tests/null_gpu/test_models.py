@@ -86,7 +86,7 @@ def test_a_table_turns_our_kernels_on():
     model, _ = pair()
     with tuning.trying({"attention_inference": {"library": False}, "dense_qkv": {"library": False}}):
         names = Counter(step(model)[0].names)
-    assert (names["attention_forward"], names["routed_forward"]) == (3, 3)
+    assert (names["attention_forward"], names["dense_forward"] + names["routed_forward"]) == (3, 3)
     assert "attention_forward" not in step(model)[0].names
 
 
@@ -109,7 +109,8 @@ def test_packed_windows_are_one_launch_and_no_wait(config):
     block(x, cu_seqlens=bounds, position_embeddings=angles)
     with null_gpu.count() as counts:
         block(x, cu_seqlens=bounds, position_embeddings=angles)
-    assert [name for name in counts.names if "norm" not in name] == ["apply_rope", "attention_forward", "activate"]
+    names = [name for name in counts.names if "norm" not in name]
+    assert names == ["apply_rope", "check_bounds", "attention_forward", "activate"]
     assert counts.synchronisations == 0
     assert counts.torch_launches <= 2
 

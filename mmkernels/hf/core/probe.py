@@ -189,7 +189,7 @@ class Probe:
             self.stand_in.training = training
             expected = self.run_stock(*args, **kwargs)
             if not agree(replacement(self.stand_in, *args, **kwargs), expected):
-                raise Unrecognised("its forward gives other values")
+                raise Unrecognised("it computes another formula")
 
     def names(self) -> set[str]:
         """The global names and attributes that the stock code mentions."""

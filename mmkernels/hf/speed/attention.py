@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mmkernels.hf.core.overrides import has_stock_forward, is_overridden_by
@@ -29,7 +30,21 @@ from mmkernels.runtime.private_torch import pass_through
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
-PLAIN = "mmkernels_sdpa"
+
+class _SdpaAlias(str):
+    """Looks our function up, but also equals "sdpa", so that code which branches on the name takes SDPA's branch."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other == "sdpa" or str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+_NAME = "mmkernels_sdpa"
+PLAIN = _SdpaAlias(_NAME)
 PACKED = "mmkernels_flash"  # a packed tower hands over its whole sequence only to a name that has "flash" in it
 _FEW_TOKENS = 32  # in fp32, SDPA is as fast as the decoder kernel below this
 _KNOWN_OPTIONS = {"module", "query", "key", "value", "attention_mask", "scaling", "is_causal", "kwargs"}
@@ -111,6 +126,14 @@ def _decoder_attention(
     return decoder_attention(q, k, v, rows, causal, q.shape[3] ** -0.5 if scale is None else scale)
 
 
+def _as_boolean(mask: Any) -> Any:
+    """Some towers hide keys by adding the lowest float. That is a boolean mask, unless a row has no key left."""
+    if type(mask) is not Tensor or not mask.is_cpu or not mask.is_floating_point() or mask.requires_grad:
+        return mask
+    kept = mask == 0
+    return kept if (kept | (mask <= torch.finfo(mask.dtype).min)).all() and kept.any(-1).all() else mask
+
+
 def _is_ordinary(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     for name in _OTHER_OPTIONS:
         if (value := options.get(name)) is not None and (isinstance(value, Tensor) or value != 0):
@@ -133,10 +156,11 @@ def _attend(
     out = None
     if not more and _is_ordinary(query, key, value, options):
         causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        mask = _as_boolean(attention_mask) if query.shape[2] >= _FEW_TOKENS else attention_mask
         if not causal and query.shape == key.shape:
-            out = tower_attention(query, key, value, attention_mask, options.get("scaling"))
+            out = tower_attention(query, key, value, mask, options.get("scaling"))
         else:
-            out = _decoder_attention(query, key, value, attention_mask, bool(causal), options.get("scaling"))
+            out = _decoder_attention(query, key, value, mask, bool(causal), options.get("scaling"))
     if out is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, *more, **options)
     return out.transpose(1, 2).contiguous(), None
@@ -147,7 +171,9 @@ def _attend_packed(
 ) -> tuple[Tensor, None]:
     """One launch for all of a tower's images or windows, where the stock code would call SDPA for each."""
     bounds = options["cu_seq_lens_q"]
-    if query.shape == key.shape and supports_head_dim(query.shape[3]) and _is_ordinary(query, key, value, options):
+    if supports_head_dim(query.shape[3]) and _is_ordinary(query, key, value, options):
+        if (group := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
         out = prefix_attention(query, key, value, prefix=0, scale=options.get("scaling"), cu_seqlens=bounds)
         return out.transpose(1, 2), None
     pieces = [
@@ -157,7 +183,8 @@ def _attend_packed(
     return torch.cat(pieces, dim=1), None
 
 
-ALL_ATTENTION_FUNCTIONS.register(PLAIN, _attend)
+ALL_ATTENTION_FUNCTIONS.register(_NAME, _attend)
+ALL_MASK_ATTENTION_FUNCTIONS.register(_NAME, sdpa_mask)  # a name without one would get no mask
 ALL_ATTENTION_FUNCTIONS.register(PACKED, _attend_packed)
 
 
@@ -213,8 +240,6 @@ def uses_interface(module: nn.Module) -> bool:
 def check_redirect(module: nn.Module) -> None:
     if not has_stock_forward(module):
         raise Unrecognised("its forward is not transformers' own")
-    if "sdpa" in inspect.unwrap(type(module).forward).__code__.co_consts:
-        raise Unrecognised("its forward treats SDPA apart")
     if not _gives_what_sdpa_gives():
         raise Unrecognised("this release of transformers calls SDPA in another way")
 
