@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = {"stock": None, "patched": speed} | ({"with methods": speed | methods} if methods else {})
     providers, reports = [], {}
     for name, options in rows.items():
-        model, own_processor = (stock, processor) if options is None else (_twin(stock), copy.deepcopy(processor))
+        model, own_processor = (stock, processor) if options is None else (common.twin(stock), copy.deepcopy(processor))
         if options is not None:
             linked = own_processor if hasattr(own_processor, "tokenizer") else None
             reports[name] = str(mmkernels.patch(model, linked, **options))
@@ -79,17 +79,13 @@ def run(arguments: argparse.Namespace) -> None:
         target.write_text(json.dumps({**setup, "results": results, "notes": notes}, indent=1) + "\n")
 
 
-def _twin(model: "PreTrainedModel") -> "PreTrainedModel":
-    """Modules of its own on the same weights, so that the rows can take turns in the memory of one model."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-
-
 def _compare_outputs(providers: list[Provider]) -> list[dict[str, Any]]:
-    stock, results = providers[0].output(), []
+    outputs, results = [], []
     for provider in providers:
-        output, ids = provider.output(), provider.inputs.get("input_ids")
-        with mmkernels.trace() as ran:  # a pass of its own, since graphs are not replayed under a trace
-            provider.output()
+        with mmkernels.trace() as ran:
+            output = provider.output()
+        outputs.append(provider.output() if provider.graph_bytes else output)  # no graph is replayed under a trace
+        output, stock, ids = outputs[-1], outputs[0], provider.inputs.get("input_ids")
         error = float((output - stock).abs().max()) if output.shape == stock.shape else math.nan
         results.append(
             {

@@ -59,6 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         if options is not None:
             mmkernels.patch(model, processor, **options)
         inputs = common.chat_inputs(model, processor, [image], arguments.prompt)
+        if model.device.type != "cpu":  # kernels are built and checked, and cuBLAS takes its workspace
+            model(**inputs, logits_to_keep=1)
         with mmkernels.trace() as ran:  # this pass also warms up the timed one
             logits, peak = with_peak_memory(lambda: model(**inputs, logits_to_keep=1).logits, model.device)  # noqa: B023
         stock_logits = logits if stock_logits is None else stock_logits

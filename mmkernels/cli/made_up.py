@@ -7,14 +7,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+import mmkernels
+from mmkernels.cli import common
+
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+
+    from mmkernels.hf.options import Options
 
 _GRID_SIDE = 32  # patches, for the towers that take any size
 
 
 def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
+
+
+def _options(model: "PreTrainedModel") -> "Options":
+    from mmkernels.hf.core.state import options_of
+    from mmkernels.hf.options import Options
+
+    return options_of(model) or Options()
 
 
 def takes_images(model: "PreTrainedModel") -> bool:
@@ -47,6 +59,8 @@ def inputs(model: "PreTrainedModel", batch: int, images: int, text_tokens: int) 
         ids = torch.cat((ids[:, :1], torch.tensor(one_image * images).expand(batch, -1), ids[:, 1:]), 1)
         for name in {"mm_token_type_ids", "token_type_ids"} & set(accepted):
             found[name] = (ids == placeholder).long().to(model.device)
+        if _options(model).prompt_cls:
+            found["prompt_mask"] = torch.ones(ids.shape, dtype=torch.bool).to(model.device)
     return found | {"input_ids": ids.to(model.device), "attention_mask": torch.ones(ids.shape).long().to(model.device)}
 
 
@@ -80,6 +94,9 @@ def _image_inputs(model: "PreTrainedModel", batch: int, images: int) -> dict[str
 @torch.no_grad()
 def _visual_tokens(model: "PreTrainedModel", image_inputs: dict[str, Tensor]) -> int:
     """How many placeholders these images need, by asking the model for their features."""
+    if (options := _options(model)).prompt_cls:  # its tower can't run alone, and the count is the same
+        mmkernels.unpatch(model := common.twin(model), discard_weights=True)
+        mmkernels.patch(model, merge_window=options.merge_window, kernels=())
     if not hasattr(model.base_model, "get_image_features"):
         raise ValueError(f"can't make up an input for {type(model).__name__}; put its processor beside its config")
     features = model.base_model.get_image_features(**image_inputs)

@@ -74,7 +74,8 @@ def judge(subject: Subject, args: Sequence[Any], variants: Sequence[Variant]) ->
 
 
 def _sample_for(subject: Subject, args: Sequence[Any], variants: Sequence[Variant]) -> Sequence[Any]:
-    """The first sample that takes these variants. No small one has a stride that needs 64 bits, so that may differ."""
+    """The first sample that takes these variants, or else the call's own shapes. A sample's strides may fit 32 bits
+    where the user's do not."""
 
     def forms(found: Sequence[Variant]) -> list[str]:
         return [variant.description.replace("'i64'", "'i32'") for variant in found]
@@ -82,8 +83,8 @@ def _sample_for(subject: Subject, args: Sequence[Any], variants: Sequence[Varian
     for sample in subject.probe.samples(*args):
         trial = _each(_on_device, args, sample)
         if forms(subject.variants(trial, listed(subject.allocate(*trial)))) == forms(variants):
-            break
-    return sample
+            return sample
+    return args
 
 
 def _problems(subject: Subject, args: Sequence[Any], sample: Sequence[Any]) -> list[str]:
@@ -91,11 +92,11 @@ def _problems(subject: Subject, args: Sequence[Any], sample: Sequence[Any]) -> l
 
     def draw(like: Tensor, item: Tensor | Noise) -> Tensor:
         if isinstance(item, Tensor) and not item.is_floating_point():
-            return item
+            return item.cpu()
         values = torch.randn(tuple(item.shape), generator=generator, dtype=torch.float32, device="cpu")
         return values.mul_(item.scale if isinstance(item, Noise) else 1).to(like.dtype).double()
 
-    values = _each(draw, args, sample)
+    values: Sequence[Any] = _each(draw, args, sample)
     if subject.probe.prepare:
         values = subject.probe.prepare(*values)
     inputs = _each(lambda like, item: _on_device(like, item).copy_(item.to(like.dtype)), args, values)
@@ -104,7 +105,8 @@ def _problems(subject: Subject, args: Sequence[Any], sample: Sequence[Any]) -> l
         output.fill_(torch.nan if output.is_floating_point() else -1)
     launches.Watch().run(subject.launcher, inputs, outputs)
 
-    step, problems = _step(inputs), []
+    step = _step(inputs)
+    problems: list[str] = []
     for index, (output, exact) in enumerate(zip(outputs, listed(subject.probe.plain(*values)), strict=True)):
         actual = output.cpu()
         if actual.is_floating_point():
@@ -134,13 +136,14 @@ def _each(function: Callable[[Tensor, Any], Tensor], args: Sequence[Any], sample
 
 
 def _on_device(like: Tensor, item: Tensor | Noise) -> Tensor:
-    """A tensor of the item's shape that a compiler can't tell from `like`: its strides come in the same order and,
-    like its address, have the same remainders by 16. Only indices and masks get their values."""
-    shape, strides, extent = tuple(item.shape), [0] * like.dim(), 1
-    for dim in sorted(range(like.dim()), key=lambda dim: (like.stride(dim), -dim)):
-        padding = 0 if like.is_contiguous() else (like.stride(dim) - extent) % 16
-        strides[dim] = extent + padding
+    """A tensor of the item's shape that a launcher can't tell from `like`. Its strides come in the same order, leave
+    gaps in the same places and, like its address, have the same remainders by 16. Only indices and masks get values."""
+    shape, strides, extent, like_extent = tuple(item.shape), [0] * like.dim(), 1, 1
+    for dim in sorted(range(like.dim()), key=lambda dim: (like.stride(dim) == 0, like.stride(dim), -dim)):
+        gap = (like.stride(dim) - extent) % 16 or 16 * (like.stride(dim) != like_extent)
+        strides[dim] = extent if like.is_contiguous() else extent + gap
         extent = strides[dim] * shape[dim] if shape[dim] > 1 else extent
+        like_extent = like.stride(dim) * like.shape[dim] if like.shape[dim] > 1 else like_extent
     offset = like.data_ptr() % 16 // like.element_size()
     tensor = like.new_empty(offset + extent).as_strided(shape, strides, offset)
     return tensor.copy_(item) if isinstance(item, Tensor) and not item.is_floating_point() else tensor

@@ -25,7 +25,10 @@ MODELS = {
     "CLIP-L": (lambda: hf.CLIPVisionConfig(**_CLIP), {}),
     "CLIP-L, graphs": (lambda: hf.CLIPVisionConfig(**_CLIP), {"cuda_graphs": True}),
     "SigLIP-400M": (lambda: hf.SiglipVisionConfig(**_sizes(1152, 4304, 16), image_size=384, patch_size=14), {}),
-    "DINOv2-L": (lambda: hf.Dinov2Config(hidden_size=1024, num_attention_heads=16, num_hidden_layers=2), {}),
+    "DINOv2-L": (
+        lambda: hf.Dinov2Config(hidden_size=1024, num_attention_heads=16, num_hidden_layers=2, image_size=336),
+        {},
+    ),
     "Qwen2-7B": (lambda: hf.Qwen2Config(**_QWEN), {}),
     "LLaVA with experts": (
         lambda: hf.LlavaConfig(
@@ -62,11 +65,12 @@ def test_patched_is_as_exact_as_stock(name, autocast):
     config, options = MODELS[name]
     with torch.device("cuda"):
         stock = randomize(hf.AutoModel.from_config(config(), dtype=torch.bfloat16).eval())
-    inputs = made_up.inputs(stock, 2, 2 * made_up.takes_images(stock), 600)
+    batch = 2 if stock.main_input_name == "input_ids" else 5  # few views would train on torch's own ops
+    inputs = made_up.inputs(stock, batch, 2 * made_up.takes_images(stock), 600)
     stock = stock.float() if autocast else stock
     patched, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
     mmkernels.patch(patched, **options)
-    with mmkernels.trace() as ran:
+    with mmkernels.trace() as ran, torch.no_grad():
         patched(**inputs | {name: value.to(stock.dtype) for name, value in inputs.items() if name == "pixel_values"})
     assert {where for _, where in ran} == {"gpu"}
     runs = [_results(model, inputs, autocast) for model in (patched, stock)] + [_results(exact, inputs, False)]

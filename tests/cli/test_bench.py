@@ -67,7 +67,7 @@ def test_the_rows_take_turns(bench, tmp_path, monkeypatch):
 def test_a_config_is_enough(bench, tmp_path, family):
     models.build(family)[0].config.save_pretrained(tmp_path)
     options = ["--random-weights", "--rounds", "1", "--batch-size", "2", "--dtype", "float32", "--visual-experts"]
-    stock, patched, methods = bench(*options, *["--merge-window", "2"] * (family == "llava"))
+    stock, patched, methods = bench(*options, *["--merge-window", "2", "--prompt-cls"] * (family == "llava"))
     assert stock["prompt_tokens"] > 32
     assert patched["logit_error"] < 1e-3
     assert any("routed_qkv" in kernel for kernel in methods["kernels"])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import product
 from os import environ
 
 import pytest
@@ -13,8 +14,11 @@ from mmkernels.runtime.gpu_calls import KernelRefused
 from mmkernels.runtime.launches import Watch, first_tensor, listed
 from tests import null_gpu
 from tests.runtime.test_first_use import start_afresh
-from tests.support.calls import differentiate
+from tests.support.accuracy import LAYOUTS, relayout
+from tests.support.calls import CALLS, CPU_ONLY, differentiate, make_inputs
 from tests.support.real_calls import REAL_CALLS
+
+pytestmark = pytest.mark.filterwarnings("error::mmkernels.runtime.gpu_calls.KernelRefused")
 
 
 @pytest.fixture(autouse=True)
@@ -56,20 +60,36 @@ def test_capture_takes_the_reference_until_there_is_a_verdict(monkeypatch, tmp_p
     assert capture() == ["activate"]
 
 
-@pytest.mark.parametrize("case", REAL_CALLS)
-def test_a_small_sample_takes_the_variants_of_a_real_call(case, monkeypatch):
-    judged = []
+@pytest.fixture
+def samples(monkeypatch):
+    """Asserts that each check's sample takes the call's variants, and lists its first tensor. Nothing is built."""
+    found = []
 
     def judge(subject, args, variants):
         trial = verify._each(verify._on_device, args, verify._sample_for(subject, args, variants))
-        assert subject.variants(trial, listed(subject.allocate(*trial))) == variants
-        judged.append(first_tensor(trial).shape[-2])  # its tokens, or for a plan its batch size
-        monkeypatch.setattr(Watch, "admits", lambda *_: False)  # nothing needs building
+        taken = subject.variants(trial, listed(subject.allocate(*trial)))
+        assert [each.description for each in taken] == [each.description for each in variants]
+        found.append(first_tensor(trial))
         return verify.Verdict(None)
 
+    monkeypatch.setattr(Watch, "admits", lambda *_: False)
     monkeypatch.setattr(verify, "judge", judge)
+    return found
+
+
+@pytest.mark.parametrize("case", REAL_CALLS)
+def test_a_small_sample_takes_the_variants_of_a_real_call(case, samples):
     differentiate(*REAL_CALLS[case]())
-    assert 0 < max(judged) < 4096
+    assert 0 < max(sample.shape[-2] for sample in samples) < 4096  # tokens
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in (*CPU_ONLY, "dense_linear")])
+def test_a_sample_takes_the_variants_of_any_layout(name, samples):
+    for length, layout in product((12, 64, 65, 600), LAYOUTS):
+        start_afresh()
+        inputs = make_inputs(name, "cuda", length, torch.bfloat16)
+        differentiate(CALLS[name][0], [relayout(x.detach(), layout).requires_grad_(x.requires_grad) for x in inputs])
+    assert samples
 
 
 @pytest.mark.parametrize(
