@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -66,12 +66,12 @@ def tune(
 
     with _untouched(model, devices), _patched(model) as patched:
         races = tuner.list_races(shapes.learn(forwards), device, backward)
-        has_tower = patched is not None and find_tower(patched) is not None
-        replays = has_tower and "replay".startswith(only[: len("replay")])
+        with_towers = [part for part in patched if find_tower(part) is not None]
+        replays = bool(with_towers) and "replay".startswith(only[: len("replay")])
         chosen = [race for race in races if race.key.startswith(only)] if replays else tuner.select(races, only)
         report = _from_rank_zero(partial(tuner.run, chosen, device, path, progress), device, path)
-        if replays and patched is not None:
-            with tuning.trying(report.winners), _with_graphs(patched):  # on every rank, as a model may communicate
+        if replays:
+            with tuning.trying(report.winners), _with_graphs(with_towers):  # on every rank, as a model may communicate
                 outcomes = [each for forward in forwards for each in _race_replay(forward) if each.key.startswith(only)]
             report.outcomes += _from_rank_zero(partial(TuningReport, path, outcomes), device, path).outcomes
     if not report.outcomes:
@@ -115,57 +115,61 @@ def _forward(model: nn.Module, inputs: object) -> Callable[[], object]:
 
 @contextmanager
 def _untouched(model: nn.Module, devices: Sequence[torch.device]) -> Iterator[None]:
-    """Forward passes in here change no statistics, no gradients and no random state."""
+    """Forward passes in here are not compiled, and change no statistics, no gradients and no random state."""
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
             module.training = False
-        with torch.random.fork_rng([device for device in devices if device.type == "cuda"]), torch.no_grad():
+        gpus = [device for device in devices if device.type == "cuda"]
+        with torch.random.fork_rng(gpus), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for module, is_training in modes.items():
             module.training = is_training
 
 
-@contextmanager
-def _patched(model: nn.Module) -> Iterator[PreTrainedModel | None]:
-    """The patched transformers model in `model`, if it holds one. One that is not patched is, for the time being."""
-    parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    already = next((part for part in parts if state_of(part) is not None), None)
-    if already is not None or not parts:
-        yield already
-        return
-    patch(parts[0])
-    try:
-        yield parts[0]
-    finally:
-        unpatch(parts[0])
+def _patchable(module: nn.Module) -> list[PreTrainedModel]:
+    """The transformers models in `module` that are patched, and the outermost of those that have no patched part."""
+    if isinstance(module, PreTrainedModel) and (state_of(module) or not any(map(state_of, module.modules()))):
+        return [module]
+    return list(dict.fromkeys(part for child in module.children() for part in _patchable(child)))
 
 
 @contextmanager
-def _with_graphs(model: PreTrainedModel) -> Iterator[None]:
-    state = state_of(model)
-    before = state is not None and state.speed.cuda_graphs
-    patch(model, cuda_graphs=before or True)
-    try:
+def _patched(model: nn.Module) -> Iterator[list[PreTrainedModel]]:
+    """What is not patched yet is, for the time being."""
+    with ExitStack() as undo:
+        for part in (parts := _patchable(model)):
+            if state_of(part) is None:
+                patch(part)
+                undo.callback(unpatch, part)
+        yield parts
+
+
+@contextmanager
+def _with_graphs(models: Sequence[PreTrainedModel]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for model in models:
+            before = (state := state_of(model)) is not None and state.speed.cuda_graphs
+            patch(model, cuda_graphs=before or True)
+            undo.callback(patch, model, cuda_graphs=before)  # which also frees the race's graphs
         yield
-    finally:
-        patch(model, cuda_graphs=before)  # which also frees the race's graphs
 
 
 def _race_replay(forward: Callable[[], object]) -> list[Outcome]:
     """Times whole forward passes, since what the tower saves the host counts only where the GPU would have waited."""
-    seconds, outputs = [], []
+    seconds, outputs, keys = [], [], set()
     for is_eager in (True, False):
         with tuning.trying({"replay": {"library": is_eager}}):
             with routes.listen() as questions:
                 for _ in range(_WARM_UP):
                     leaves = tree_flatten(forward())[0]
+            # Where the tower is not replayed whole, its layers are asked about too.
+            keys |= {question.key for question in questions if question.route.startswith("replay")}
             outputs.append([leaf.clone() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()])
             seconds += tuner.referee.wall_seconds([forward], 3)
     eager, replayed = seconds
     summary = f"a forward pass takes {replayed * 1e3:.2f} ms with cuda_graphs=True, and {eager * 1e3:.2f} ms without"
     if not (agrees := tuner.referee.agrees(outputs[1], outputs[0])):
         summary = "replay is off, as its values differ from the eager call's"
-    keys = sorted({question.key for question in questions if question.route.startswith("replay")})
-    return [Outcome(key, {"library": not agrees or eager < tuner.NOISE * replayed}, summary) for key in keys]
+    return [Outcome(key, {"library": not agrees or eager < tuner.NOISE * replayed}, summary) for key in sorted(keys)]

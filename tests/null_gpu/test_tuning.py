@@ -13,7 +13,6 @@ import transformers
 
 import mmkernels
 from mmkernels.cli import main
-from mmkernels.hf.tuning import tune
 from mmkernels.ops import routes
 from mmkernels.ops.races import candidates, cases, shapes, trials, tuner, worker
 from mmkernels.runtime import gpu, tuning
@@ -68,7 +67,7 @@ def test_tune_races_a_models_shapes_and_its_winners_then_run(monkeypatch, tables
         return modules, torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist()
 
     before = state()
-    report = tune(model, {"pixel_values": pixels()}, backward=False)
+    report = mmkernels.tune(model, {"pixel_values": pixels()}, backward=False)
     assert state() == before
     assert all(weight.grad is None for weight in model.parameters())
     assert "Compiling and checking" in capsys.readouterr().err
@@ -145,7 +144,7 @@ def test_cublas_on_runs_takes_over_where_it_won(monkeypatch):
     for module in (shapes, mmkernels.ops.routed.runs):
         monkeypatch.setattr(module, "runs_of", lambda mask, read=module.runs_of: read(mask) and (8, 24, 8))
     layer, x, plan = experts()
-    report = tune(layer, {"x": x, "plan": plan}, progress=False)
+    report = mmkernels.tune(layer, {"x": x, "plan": plan}, progress=False)
     assert [outcome.key.split("/")[0] for outcome in report.outcomes if outcome.winner] == [
         *("routed_forward", "routed_input_grad", "routed_weight_grad", "routed_runs", "routed_runs_training")
     ]
@@ -196,7 +195,7 @@ def test_the_command_refuses_at_once(arguments, message, capsys):
 def run_rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     tuner.referee, tuner._MAX_WORKERS = StandIn(ours=0.5 + rank), 1  # on its own, rank 1 would keep SDPA
-    tune(tower(), pixels(), backward=False, only="attention_inference", progress=False)
+    mmkernels.tune(tower(), pixels(), backward=False, only="attention_inference", progress=False)
     assert routes.attention_wins(torch.empty(2, 2, 65, 32, device=GPU, dtype=torch.bfloat16), False, False)
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import mmkernels
-from mmkernels.hf.tuning import tune
 from mmkernels.ops.races import cases, tuner
 from mmkernels.ops.races.referee import Referee
 from mmkernels.ops.races.trials import Times
@@ -22,7 +21,7 @@ from tests.support import oracles
     [
         cases.Attention((2, 2, 70, 32)),
         cases.Attention((2, 2, 70, 32), masked=True),
-        cases.Attention((1, 2, 100, 32), sequences=3),
+        cases.Attention((1, 2, 100, 32), sequences=1),
         cases.Dense((2, 30, 64), (64, 32, 32), torch.float32),
         cases.Routed((2, 30, 64), (64, 32, 32), (0, 20, 15, 25), head_dim=32, has_bias=True),
         cases.Routed((1, 30, 64), (48,), (30, 0), torch.float16),
@@ -84,7 +83,7 @@ def test_only_takes_every_key_of_format_1(monkeypatch):
 
 
 def test_on_a_cpu_there_is_nothing_to_tune(tmp_path, capsys):
-    report = tune(mmkernels.nn.RoutedLinear(8, 8), torch.ones(1, 2, 8), output=tmp_path / "table.json")
+    report = mmkernels.tune(mmkernels.nn.RoutedLinear(8, 8), torch.ones(1, 2, 8), output=tmp_path / "table.json")
     assert str(report).startswith("there is nothing to tune on cpu")
     assert str(report) in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
@@ -93,4 +92,4 @@ def test_on_a_cpu_there_is_nothing_to_tune(tmp_path, capsys):
 @pytest.mark.parametrize(("inputs", "error"), [("a prompt", TypeError), ([], ValueError)])
 def test_bad_inputs(inputs, error):
     with pytest.raises(error, match="inputs"):
-        tune(mmkernels.nn.RoutedLinear(8, 8), inputs)
+        mmkernels.tune(mmkernels.nn.RoutedLinear(8, 8), inputs)

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from mmkernels.ops import routes, tiles
-from mmkernels.ops.attention import reference
 from mmkernels.ops.attention.op import prefix_attention
 from mmkernels.ops.dense.op import dense_qkv
 from mmkernels.ops.routed.arguments import Projection
@@ -49,7 +48,7 @@ class Attention:
     shape: tuple[int, ...]  # [B, heads, S, D]
     dtype: torch.dtype = torch.bfloat16
     masked: bool = False
-    sequences: int | None = None  # of a packed batch; they are made equally long
+    sequences: int | None = None  # of a packed batch; they are made equally long, and have no rival
 
     def races(self, device: torch.device) -> Iterator[Race]:
         shape_class = tiles.attention_class(self.shape[2], self.shape[3], self.masked, self.sequences)
@@ -67,19 +66,13 @@ class Attention:
         qkv = [_random(device, self.dtype, batch, length, heads, head_dim).transpose(1, 2) for _ in range(3)]
         q, k, v = qkv
         mask = (torch.arange(length, device=device) <= length * 7 // 8).repeat(batch, 1) if self.masked else None
-        if self.sequences is None:
-            full_mask = None if mask is None else mask[:, None, None]
-            return Calls(
-                qkv,
-                lambda: [prefix_attention(q, k, v, prefix=0, key_mask=mask)],
-                lambda: [scaled_dot_product_attention(q, k, v, full_mask)],
-            )
-        bounds = (torch.arange(self.sequences + 1) * length // self.sequences).int()
-        on_device = bounds.to(device)
+        full_mask, bounds = None if mask is None else mask[:, None, None], None
+        if self.sequences is not None:
+            bounds = (torch.arange(self.sequences + 1) * length // self.sequences).to(device, torch.int32)
         return Calls(
             qkv,
-            lambda: [prefix_attention(q, k, v, prefix=0, key_mask=mask, cu_seqlens=on_device)],
-            lambda: [reference.prefix_attention(q, k, v, mask, bounds, head_dim**-0.5)],
+            lambda: [prefix_attention(q, k, v, prefix=0, key_mask=mask, cu_seqlens=bounds)],
+            lambda: [scaled_dot_product_attention(q, k, v, full_mask)],
         )
 
 

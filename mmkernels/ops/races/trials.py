@@ -1,4 +1,4 @@
-"""What a child process does with one race. Each trial starts by checking our values against the vendor's."""
+"""What a child process does with one race. Each trial starts by checking values against the reference."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmkernels.ops.races.cases import Call, Race
 from mmkernels.ops.races.referee import Referee
-from mmkernels.runtime import tuning
+from mmkernels.runtime import backends, tuning
 
 Entries = Mapping[str, tuning.Config]
 _CALLS = 20  # in a row, for the wall clock
@@ -29,8 +29,8 @@ def _calls(race: Race) -> tuple[Call, Call]:
     torch.manual_seed(0)
     inputs, *forwards = race.case.build(torch.device("cuda", torch.cuda.current_device()))
     leaves = [tensor.requires_grad_() for tensor in inputs[race.trained]]
-    with torch.no_grad():
-        cotangents = [torch.randn_like(out) for out in forwards[1]()] if leaves else []
+    with torch.no_grad(), backends.backend("reference"):
+        cotangents = [torch.randn_like(out) for out in forwards[0]()] if leaves else []
 
     def with_backward(forward: Call) -> Call:
         def call() -> Sequence[Tensor]:
@@ -47,7 +47,10 @@ def _calls(race: Race) -> tuple[Call, Call]:
 def _checked(referee: Referee, race: Race, entries: Entries) -> Iterator[tuple[Call, Call]]:
     with tuning.trying(entries), torch.set_grad_enabled(race.has_backward):
         ours, vendor = _calls(race)
-        expected = vendor()
+        with backends.backend("reference"):
+            expected = ours()
+        if race.is_route and not referee.agrees(vendor(), expected):
+            raise WrongValues("the vendor's values differ from the reference's")
         # This fills fresh memory with NaN, so a kernel that skips a tile can't pass on an earlier call's results.
         torch.use_deterministic_algorithms(True, warn_only=True)
         try:
@@ -55,7 +58,7 @@ def _checked(referee: Referee, race: Race, entries: Entries) -> Iterator[tuple[C
         finally:
             torch.use_deterministic_algorithms(False)
         if not agrees:
-            raise WrongValues("its values differ from PyTorch's")
+            raise WrongValues("our values differ from the reference's")
         del expected
         yield ours, vendor
 

@@ -86,7 +86,7 @@ def table_path(device: torch.device) -> Path:
 
 
 def _entrants(race: Race, device: torch.device) -> list[tuning.Config]:
-    """The present tiles and then their rivals. In a race of routes, only our kernel needs a check."""
+    """The present tiles and then their rivals. In a race of routes, only our kernel needs compiling."""
     if race.is_route:
         return [{"library": False}]
     present = tuning.stored(gpu.architecture(device), race.key, tuning.card_name(device))
@@ -145,9 +145,7 @@ def _beats(one: trials.Times, other: trials.Times) -> bool:
 def _race_routes(worker: Worker, race: Race, winners: trials.Entries) -> Outcome:
     result = worker.call(trials.time_routes, referee, race, {**winners, race.key: {"library": False}})
     if isinstance(result, Failure):
-        return Outcome(
-            race.key, race.case.route_entry(False, False), f"the default stays, as ours failed: {result.reason}"
-        )
+        return Outcome(race.key, race.case.route_entry(False, False), f"the default stays: {result.reason}")
     ours, vendor = result
     entry = race.case.route_entry(_beats(ours, vendor), _beats(vendor, ours))
     times = [f"{each.wall * 1e6:.1f} us ({each.device * 1e6:.1f} on the GPU)" for each in result]
@@ -156,6 +154,7 @@ def _race_routes(worker: Worker, race: Race, winners: trials.Entries) -> Outcome
 
 
 def _worker_count(device: torch.device) -> int:
+    torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(device)
     return max(1, min(len(os.sched_getaffinity(0)), free_bytes // _WORKER_BYTES, _MAX_WORKERS))
 
