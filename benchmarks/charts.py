@@ -16,12 +16,13 @@ def _save(figure: Figure, path: Path) -> None:
 def speedups(rows: list[tuple[Any, ...]], hardware: str, path: Path) -> None:
     figure = Figure(figsize=(7, 4))
     axes, places = figure.subplots(), range(len(rows))
-    for shift, column, label in ((-0.2, 3, "against what users run"), (0.2, 5, "against the fastest peer")):
-        bars = axes.barh([place + shift for place in places], [row[column] for row in rows], 0.4, label=label)
+    for shift, column, label in ((-0.2, 2, "against what users run"), (0.2, 3, "against the fastest peer in the run")):
+        medians = [statistics.median(row[column]) for row in rows]
+        bars = axes.barh([place + shift for place in places], medians, 0.4, label=label)
         axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=8)
     axes.set_yticks(places, [f"{row[0]}, {row[1]}" for row in rows])
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel=f"times as fast, on {hardware}")
+    axes.set(xlabel=f"times as fast in the median case, on {hardware}")
     axes.invert_yaxis()
     axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     _save(figure, path)

@@ -41,14 +41,14 @@ TENFOLD = {
     "attention, 2 to 20 views": ("test_attention[{}-CLIP-L/336, {}, forward]", 2, 20),
     "routed QKV, 1,152 to 11,520 tokens": ("test_routed_qkv[{}-SmolLM2-135M, {}, contiguous, forward]", 1152, 11520),
 }
-# A label, a pattern for the case, and the peer that users run today.
+# A label, a pattern for its cases, and the peers that users run today, of which the fastest counts.
 HEADLINES = (
-    ("SmolVLM-256M prefill", r"smolvlm_prefill\[{}-1\]", "stock"),
-    ("SmolVLM-256M decode", r"decode\[{}-512\]", "stock"),
-    ("Training step, reference model", r"training_step\[{}\]", "stock"),
-    ("Attention forward, 577 tokens", r"test_attention\[{}-CLIP-L/336, (2|13), forward\]", "SDPA"),
-    ("Routed QKV + RoPE, 1,152 tokens", r"routed_qkv\[{}-SmolLM2-135M, 1152, contiguous, forward\]", "gather/scatter"),
-    ("Merge, 13 views", r"merge\[{}-CLIP-L/336, 13, 2, forward\]", "eager"),
+    ("SmolVLM-256M prefill", r"smolvlm_prefill\[{}-", ["stock"]),
+    ("SmolVLM-256M decode", r"test_decode\[{}-", ["stock"]),
+    ("Training step, reference model", r"training_step\[{}\]", ["stock"]),
+    ("Attention forward", r"test_attention\[{}-(?!tiny).*, forward\]", ["SDPA"]),
+    ("Routed QKV + RoPE, prefill", r"routed_qkv\[{}-(?!tiny).*(contiguous|scattered), forward\]", ["gather/scatter"]),
+    ("Merge forward", r"test_merge\[{}-(?!tiny).*, forward\]", ["eager", "eager, channels last"]),
 )
 
 
@@ -71,6 +71,10 @@ def speedup(entry: Entry, peers: Iterable[str], key: str = "seconds", ours: str 
 
 def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
+
+
+def span(values: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys([ratio(min(values)), ratio(max(values))])) if values else ""
 
 
 def rate(entry: Entry, name: str = OURS) -> str:
@@ -111,9 +115,8 @@ def target_rows(entries: list[Entry], device: str) -> Iterator[list[str]]:
             if re.search(target.pattern, entry["id"])
         ]
         if values := sorted(value for value in found if value):
-            span = " to ".join(dict.fromkeys([ratio(values[0]), ratio(values[-1])]))
             met = f"{sum(value >= target.ratio for value in values)} of {len(values)}"
-            yield [target.work, "; ".join(target.peers), ratio(target.ratio), span, met]
+            yield [target.work, "; ".join(target.peers), ratio(target.ratio), span(values), met]
 
 
 def growth_rows(entries: list[Entry]) -> Iterator[list[str]]:
@@ -167,16 +170,59 @@ def speed_section(machine: Entry, entries: list[Entry]) -> Iterator[str]:
             )
 
 
-def headline(entries: list[Entry]) -> list[tuple[str, str, str, float, str, float]]:
-    """Work, dtype, today's code and our speed against it, the fastest peer and our speed against that."""
+def headline(entries: list[Entry]) -> list[tuple[str, str, list[float], list[float]]]:
+    """Work, dtype, and for each of its cases our speed against today's code and against the fastest peer."""
     rows = []
-    for label, pattern, today in HEADLINES:
-        for dtype in ("fp32", "bf16"):
-            for entry in (entry for entry in entries if re.search(pattern.format(dtype), entry["id"])):
-                peers = [name for name in entry["seconds"] if not name.startswith(OURS)]
-                best = min(peers, key=entry["seconds"].get)
-                rows.append((label, dtype, today, speedup(entry, [today]), best, speedup(entry, [best])))
+    for (label, pattern, today), dtype in product(HEADLINES, ("fp32", "bf16")):
+        if found := [entry for entry in entries if re.search(pattern.format(dtype), entry["id"])]:
+            against_today = [speedup(entry, today) for entry in found]
+            against_best = [
+                speedup(entry, [name for name in entry["seconds"] if not name.startswith(OURS)]) for entry in found
+            ]
+            rows.append((label, dtype, against_today, against_best))
     return rows
+
+
+def host_cost_section(result: Entry) -> Iterator[str]:
+    yield (
+        "## The host's time on the null GPU\n\n`python -m tests.null_gpu -m benchmarks.host_cost`: a default `patch`'s "
+        "time over stock's, so **below 1x is better**. The kernels do nothing, so these are no GPU figures. A cell is "
+        "the range of the medians of its cases: 1, 4 and 16 views, or a prefill and a decode step. "
+        f"{machine_line(result['machine'])}."
+    )
+    columns = list(product((False, True), (False, True)))
+    cells: dict[str, dict[tuple[bool, bool], list[float]]] = {}
+    for row in result["rows"]:
+        cells.setdefault(row["model"], {}).setdefault((row["training"], row["autocast"]), []).append(row["ratio"])
+    rows = [[model, *(span(found.get(column, ())) for column in columns)] for model, found in cells.items()]
+    yield table(["model", "inference, bf16", "inference, autocast", "training, bf16", "training, autocast"], rows)
+
+
+def data_section(result: Entry) -> Iterator[str]:
+    yield (
+        "## Large training data\n\n`python -m benchmarks.data_scale`: from the start of `mmkernels train` to the end of "
+        f"its first step, with the {result['start']} model and one JSON file. {machine_line(result['machine'])}."
+    )
+    rows = [
+        [f"{size['records']:,}", f"{size['file_mb']:,}"]
+        + [f"{size[run][key]:,.0f}" for run in ("new", "resumed") for key in ("seconds", "peak_mb")]
+        for size in result["sizes"]
+    ]
+    yield table(["records", "file, MB", "new run, s", "peak MB", "resumed, s", "peak MB"], rows)
+
+
+def vllm_section(result: Entry) -> Iterator[str]:
+    yield (
+        f"## Serving with vLLM\n\n`python -m benchmarks.vllm_serving`: {result['model']} in bf16 on {result['vllm']}, "
+        f"{result['requests']} requests at once, each with one image of {result['side']} pixels a side and "
+        f"{result['new_tokens']} new tokens; one run of each. Merging, at window {result['window']}, changes the "
+        f"maths. {machine_line(result['machine'])}."
+    )
+    rows = [
+        [name, str(run["prompt_tokens"]), f"{run['requests_per_second']:.2f}", f"{run['peak_kv_cache_mb']:.0f}"]
+        for name, run in ((name, result[name]) for name in ("unmerged", "merged"))
+    ]
+    yield table(["", "prompt tokens", "requests a second", "peak KV cache, MB"], rows)
 
 
 def spread(values: Sequence[float], scale: float = 1, digits: int = 2) -> str:
@@ -242,9 +288,12 @@ def main(root: Path = ROOT) -> None:
         sections += speed_section(machine, entries)
         rows = headline(entries)
         charts.speedups(rows, machine["hardware"], root / f"docs/{path.stem}.png")
-        cells = [[work, dtype, f"{ratio(a)} {today}", f"{ratio(b)} {best}"] for work, dtype, today, a, best, b in rows]
-        header = [f"On {machine['hardware']}", "dtype", "against what users run", "against the fastest peer"]
+        cells = [[work, dtype, span(today), span(best)] for work, dtype, today, best in rows]
+        header = [f"On {machine['hardware']}", "dtype", "against what users run", "against the fastest peer in the run"]
         headlines.append(f"{table(header, cells)}\n\n![Speed against stock and the fastest peer](docs/{path.stem}.png)")
+    for name, section in (("host_cost", host_cost_section), ("data_scale", data_section), ("vllm", vllm_section)):
+        if (path := RESULTS / f"{name}.json").exists():
+            sections += section(json.loads(path.read_bytes()))
     sections += evidence_section(json.loads((RESULTS / "evidence.json").read_bytes()), root)
     sections += parity_section(json.loads((RESULTS / "parity.json").read_bytes()), root)
     (root / "docs/results.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")

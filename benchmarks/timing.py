@@ -62,15 +62,6 @@ def cold_graph_seconds(function: Callable[[], Any]) -> float | None:
     return statistics.median(times)
 
 
-def with_room_on_the_stack(function: Callable[..., Any]) -> Callable[..., Any]:
-    """CPython keeps frames in 16 KB chunks, and maps a new one at each call that crosses a chunk's end. That costs
-    whichever provider happens to work at that depth up to a fifth of a small model's time. A frame of just over 128 KB
-    gets a 256 KB chunk, whose rest holds all the calls below it."""
-    function.__code__ = function.__code__.replace(co_stacksize=2**14)
-    return function
-
-
-@with_room_on_the_stack
 def race(
     benchmark: Any,
     providers: Providers,
@@ -101,7 +92,8 @@ def race(
 
     first, *others = ready
     if keeps_state:  # the CPU's count misses the freeing of memory that it did not see allocated
-        with_peak_memory(ready[first], DEVICE)
+        for function in ready.values():
+            with_peak_memory(function, DEVICE)
     peaks = {name: with_peak_memory(function, DEVICE)[1] for name, function in ready.items()} if memory else {}
     one_round = sum(seconds(function) for function in ready.values())
     times: dict[str, list[float]] = {name: [] for name in others}

@@ -175,6 +175,7 @@ class _Tail(torch.autograd.Function):
             grad, rows.view_as(x), middle, norm, settings.epsilon, needed.norm, needed.norm_bias
         )
 
+        assert grad is not None
         rows, of_attention_scale = _scale_grads(grad, attention_update, weights.attention_scale)
         of_output: list[Tensor | None] = [None, None]
         if output is not None:
@@ -196,9 +197,8 @@ def _differentiable_grads(ctx: Any, inputs: Sequence[Any], grads: Sequence[Tenso
             if grads[1] is None
             else functional.layer_norm(total, next_norm.shape, next_norm, next_norm_bias, next_epsilon)
         )
-    outputs = [output for output, grad in zip((total, normed), grads, strict=True) if grad is not None]
-    flows = [grad for grad in grads if grad is not None]
-    found = iter(
-        torch.autograd.grad(outputs, list(compress(inputs, needed)), flows, create_graph=True, allow_unused=True)
-    )  # type: ignore[arg-type]
+    flows: Any = [(output, grad) for output, grad in zip((total, normed), grads, strict=True) if grad is not None]
+    outputs, cotangents = zip(*flows, strict=True)
+    leaves = list(compress(inputs, needed))
+    found = iter(torch.autograd.grad(outputs, leaves, cotangents, create_graph=True, allow_unused=True))
     return [next(found) if wanted else None for wanted in needed]

@@ -20,8 +20,6 @@ class Override(partial):
     It shows the stock method's signature and annotations, since generate() and Trainer read them.
     """
 
-    accepts = ()  # keyword arguments that the stock method does not name
-
     @property
     def stock(self) -> Callable[..., Any]:
         stock = self.args[1]
@@ -35,7 +33,7 @@ class Override(partial):
         signature = inspect.signature(self.stock)
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-            for name in self.accepts  # type: ignore[var-annotated]
+            for name in vars(self).get("accepts", ())  # keyword arguments that the stock method does not name
             if name not in signature.parameters
         ]
         return signature.replace(parameters=sorted([*signature.parameters.values(), *added], key=lambda p: p.kind))

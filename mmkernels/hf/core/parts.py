@@ -16,4 +16,4 @@ def find_tower(model: nn.Module) -> nn.Module | None:
     if tower is not model:
         return tower
     first_input = next(iter(inspect.signature(model.forward).parameters), None)
-    return model.base_model if "pixel_values" in (model.main_input_name, first_input) else None  # type: ignore[return-value]
+    return model.base_model if "pixel_values" in (model.main_input_name, first_input) else None

@@ -28,8 +28,6 @@ from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.runtime import backends, gemm
 from mmkernels.runtime.private_torch import pass_through
 
-AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
-
 
 class _SdpaAlias(str):
     """Looks our function up, but also equals "sdpa", so that code which branches on the name takes SDPA's branch."""
@@ -63,7 +61,8 @@ collector = _Collector()
 @contextmanager
 def collect_prefix_scores() -> Iterator[list[Tensor]]:
     """Gathers the first token's attention, ``[B, heads, 1, S]``, in each tower layer that this thread runs."""
-    previous, collector.scores = collector.scores, (scores := [])
+    scores: list[Tensor] = []
+    previous, collector.scores = collector.scores, scores
     try:
         yield scores
     finally:
@@ -214,7 +213,7 @@ def redirected_forward(module: nn.Module, stock: Callable[..., Any], name: str, 
     x = args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()), None))
     if torch.compiler.is_compiling() or not _may_gain(module, name, x) or not backends.use_kernels(x):  # type: ignore[arg-type]
         return stock(*args, **kwargs)
-    view = object.__new__(_view_class(type(module), name))
+    view = object.__new__(_view_class(type(module), name))  # type: ignore[arg-type]
     object.__setattr__(view, "__dict__", module.__dict__)  # shared, so that the forward's own changes last
     return type(module).forward(view, *args, **kwargs)
 
@@ -224,11 +223,6 @@ def config_for(module: nn.Module) -> object:
     if not torch.compiler.is_compiling() and is_stock_sdpa(module) and is_overridden_by(module, redirected_forward):
         return _RedirectedConfig(module.config, PLAIN)
     return module.config
-
-
-def interface(module: nn.Module, eager: AttentionFunction) -> AttentionFunction:
-    """The attention function for a forward that takes the place of this module's own."""
-    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config_for(module)), eager)
 
 
 def uses_interface(module: nn.Module) -> bool:

@@ -28,7 +28,7 @@ class LayerWiring(NamedTuple):
     first: Branch
     second: Branch
     idle: tuple[str, ...]
-    attention_class: type
+    attention_class: type[nn.Module]
     returns_weights: bool  # the attention gives a pair
     names: tuple[str, ...]  # of the layer's arguments after the hidden states, which all go on to its attention
     defaults: dict[str, object]
@@ -90,9 +90,9 @@ def _branches(layer: nn.Module, calls: list[Call]) -> list[Branch]:
     children = dict(layer.named_children())
     called = [call.child for call in calls if not is_dropout(children[call.child])]
     _, middle = [index for index, name in enumerate(called) if type(children[name]) is nn.LayerNorm]
-    own = [Scale(None, name, None) for name, _ in layer.named_parameters(recurse=False)] or [None, None]
+    own: list[Scale | None] = [Scale(None, name, None) for name, _ in layer.named_parameters(recurse=False)]
     branches = []
-    for (norm, body, *later), scale in zip((called[:middle], called[middle:]), own, strict=True):
+    for (norm, body, *later), scale in zip((called[:middle], called[middle:]), own or (None, None), strict=True):
         branches.append(Branch(norm, body, _scale_of(later[0], children[later[0]]) if later else scale))
     return branches
 

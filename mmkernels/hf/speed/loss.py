@@ -104,7 +104,7 @@ def _recognise(model: Any) -> Checked:
     hidden, labels = probe.rows(8), torch.tensor([[_IGNORED, 1, 0, 1, _IGNORED, 1]] * 2)
     probe.stub(names[model.base_model], lambda *args, **kwargs: _BaseOutput(last_hidden_state=hidden))
     probe.stub(names[model.get_output_embeddings()], head := probe.mixer(vocabulary))
-    probe.stand_in.loss_function = ForCausalLMLoss  # type: ignore[assignment]
+    probe.stand_in.loss_function = ForCausalLMLoss
     for inputs in ({"labels": labels}, {"labels": labels, "num_items_in_batch": 3}):
         expected = probe.run_stock(input_ids=labels.clamp(min=0), return_dict=True, **inputs).loss
         if not agree(_loss(head, hidden, vocabulary, inputs)[None], expected[None]):  # type: ignore[arg-type]
