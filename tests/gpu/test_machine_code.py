@@ -192,6 +192,16 @@ def test_fp32_follows_the_tf32_setting(launches, tf32, request):
         assert bool(re.search(r"MMA\S*TF32", launch.sass)) == tf32, launch.name
 
 
+@pytest.mark.parametrize("tokens", [40, 600])
+def test_a_depth_of_one_step_compiles(launches, tokens):
+    """Its loop is folded away, which leaves the loop over tiles to the pipeliner."""
+    layers = [*[meta(64, 64)] * 3, *[meta(64)] * 3]
+    dense = lambda x, *p: dense_qkv(x, p[:3], p[3:]), [meta(1, tokens, 64), *layers]
+    found = [launch for launch in launches(90, qkv(tokens, 64, 1, 1, 64), dense) if "HGMMA" in launch.sass]
+    assert len(found) == 5
+    assert not any(sass.miscompiles(launch.sass) for launch in found)
+
+
 def test_a_peeled_prefix_costs_one_small_program(launches):
     assert [launches(90, attention(length, 64))[0].programs for length in (576, 577)] == [16 * 9, 16 * 10]
 

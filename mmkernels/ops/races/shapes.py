@@ -11,7 +11,8 @@ from mmkernels.ops.races.cases import Attention, Case, Dense, Routed
 from mmkernels.ops.routed import reference
 from mmkernels.ops.routed.arguments import Projection, split_qkv
 from mmkernels.ops.routed.runs import runs_of
-from mmkernels.runtime import backends, direct
+from mmkernels.runtime import backends
+from mmkernels.runtime.private_torch import dispatching_to
 
 
 class _Observer:
@@ -51,7 +52,7 @@ _READERS: dict[str, Callable[..., Case]] = {
 def learn(forwards: Iterable[Callable[[], object]]) -> list[Case]:
     """Runs each of `forwards` once. A trace keeps graphs from being replayed, which would hide their calls."""
     observer = _Observer()
-    with backends.trace(), routes.listen() as questions, direct.dispatching_to(observer):
+    with backends.trace(), routes.listen() as questions, dispatching_to(observer):
         for forward in forwards:
             forward()
     cases = observer.cases

@@ -7,6 +7,8 @@ their column tiles follow one another, and FIRST_TILES says where each begins.
 With TMA, a persistent grid walks the tiles, and each program makes its descriptors once, before the first. The copy
 engine fetches the weights, and the rows too where a tile's tokens are one run, as most of an image's are. Hopper's
 engine cannot gather, so other tiles keep their pointer loads.
+
+The loop over tiles has one stage. Where the depth is a single step, Triton 3.6 would otherwise fail to pipeline it.
 """
 
 import triton
@@ -192,7 +194,7 @@ def routed_forward(
         runs, described = _describe(x, tokens, DEPTH, x_stride, BLOCK_M, BLOCK_K), ()
         for i in tl.static_range(len(weights)):
             described = described + (_describe(weights[i], WIDTHS[i // 2], DEPTH, DEPTH, BLOCK_N, BLOCK_K),)
-    for tile in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), num_stages=1, disable_licm=True):
         visual, start, end, col_tile = _expert_tile(tile, texts, tokens, row_tiles, COL_TILES, BLOCK_M)
         projection, col_tile, width = _find_projection(col_tile, FIRST_TILES, WIDTHS)
         expert = 2 * projection + visual.to(tl.int32)
@@ -244,7 +246,7 @@ def routed_input_grad(
             runs = runs + (_describe(grads[i], tokens, DEPTHS[i], DEPTHS[i], BLOCK_M, BLOCK_K),)
         for i in tl.static_range(len(weights)):
             described = described + (_describe(weights[i], DEPTHS[i // 2], WIDTH, WIDTH, BLOCK_K, BLOCK_N),)
-    for tile in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), num_stages=1, disable_licm=True):
         visual, start, end, col_tile = _expert_tile(tile, texts, tokens, row_tiles, COL_TILES, BLOCK_M)
         rows, real_rows = _load_rows(order, start, end, tokens, BLOCK_M)
         first_row, is_run = _find_run(rows, real_rows)

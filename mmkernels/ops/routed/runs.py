@@ -15,7 +15,7 @@ from mmkernels.ops import routes
 from mmkernels.ops.routed.arguments import Biases, Projection
 from mmkernels.ops.routed.op import Norm, finish_qkv, routed_linear, routed_qkv
 from mmkernels.ops.routed.plan import RoutingPlan, check_plan
-from mmkernels.runtime import direct
+from mmkernels.runtime.private_torch import has_modes
 from mmkernels.runtime.registry import autocast_dtype
 
 Runs = tuple[int, ...]  # lengths: of text, of visual tokens, of text again, and so on
@@ -49,7 +49,7 @@ def _winning_runs(x: Tensor, plan: RoutingPlan | None, weights: Sequence[Tensor]
     if not isinstance(plan, RoutingPlan) or torch.compiler.is_compiling() or x.is_cpu or x.dim() != 3:
         return None
     most = routes.runs_for_cublas(x, tuple([weight.shape[0] for weight in weights]), torch.is_grad_enabled())
-    if not most or direct.has_modes() or torch.cuda.is_current_stream_capturing():
+    if not most or has_modes() or torch.cuda.is_current_stream_capturing():
         return None
     check_plan(x, *plan)
     if (runs := _read_plans.get(plan.order)) is None:
