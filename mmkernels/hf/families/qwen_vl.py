@@ -28,8 +28,8 @@ class Qwen2VL(VaryingGrids):
         for key in ("image_grid_thw", "video_grid_thw"):
             if inputs.get(key) is not None and self.merger.window != (1, 1):
                 frames, height, width = torch.as_tensor(inputs[key]).unbind(1)
-                rows, cols = self.merger.merged_grid((height // side, width // side))  # type: ignore[arg-type]
-                merged[key] = torch.stack((frames, rows * side, cols * side), dim=1)  # type: ignore[arg-type]
+                rows, cols = self.merger.merged_grid((height // side, width // side))
+                merged[key] = torch.stack((frames, rows * side, cols * side), dim=1)
         return merged
 
     def to_cells(self, projector: Any, features: Tensor, *others: Any) -> Tensor:

@@ -131,5 +131,5 @@ def _attend_unrouted(stand_in: Any, form: Form, **inputs: Any) -> tuple[Tensor, 
         norms = stand_in.q_norm, stand_in.k_norm
     projected = stand_in.q_proj(x), stand_in.k_proj(x), stand_in.v_proj(x)
     heads = finish_qkv(projected, stand_in.head_dim, inputs["position_embeddings"], norms)
-    out, weights = _attend_heads(stand_in, form, _record, heads, inputs)  # type: ignore[arg-type]
+    out, weights = _attend_heads(stand_in, form, _record, heads, inputs)
     return stand_in.o_proj(out), weights

@@ -67,7 +67,7 @@ class _Record(NamedTuple):
     """Both are None while the cache holds only text."""
 
     places: Tensor | None = None  # [B, n]: where in the cache each repeating token is, or _NOWHERE
-    count: Tensor | None = None  # [B, 1]
+    shift: Tensor | None = None  # [B, 1]
 
 
 def _record_of(places: Tensor) -> _Record:
@@ -85,7 +85,7 @@ def position_shift(
             "frame_positions needs to know which cached tokens share a position, but this cache was not filled by "
             "the patched model; copy a cache with copy.deepcopy or pickle, not by its keys and values",
         )
-    earlier = None if record is None else record.count
+    earlier = None if record is None else record.shift
     if repeats is None:
         return earlier
     count = repeats.cumsum(1)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from mmkernels.hf.families.base import Family
     from mmkernels.hf.families.varying import VaryingGrids
 
-    _Stock = ProcessorMixin
+    class _Stock(ProcessorMixin): ...
+
 else:
     _Stock = object  # the stock class comes second in the subclass that `link` makes
 
@@ -115,11 +116,11 @@ class PatchedForGrids(Patched):
 
 
 @cache
-def _subclass(mixin: type[Patched], stock: type) -> type[Patched]:
+def _subclass(mixin: type, stock: type) -> type[Patched]:
     return type(stock.__name__, (mixin, stock), {"stock_class": stock, "__module__": stock.__module__})
 
 
-def _new_patched(mixin: type[Patched], stock: type) -> Patched:
+def _new_patched(mixin: type, stock: type) -> Patched:
     return object.__new__(_subclass(mixin, stock))
 
 
@@ -128,7 +129,9 @@ def link(processor: ProcessorMixin, family: "Family") -> Chat:
     chat = vars(processor).get("_mmkernels_chat") or Chat(processor)
     unlink(processor)
     vars(processor).update({STATE: family, "_mmkernels_chat": chat})
-    processor.__class__ = _subclass(family.processor_mixin, type(processor))
+    mixin: type = family.processor_mixin
+    stock: type = type(processor)
+    processor.__class__ = _subclass(mixin, stock)
     family.read_processor(processor)
     return chat
 
