@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 from vllm import LLM, SamplingParams
@@ -30,8 +31,8 @@ CASES = {
         {},
     ),
     "smolvlm": ({"family": "smolvlm", **ALL_METHODS, "merge_window": (1, 2)}, {}),
-    "qwen2_5_vl": ({"family": "qwen2_5_vl", **MERGED}, {}),
-    "qwen3_vl": ({"family": "qwen3_vl", **MERGED, "expert_output": True}, {}),
+    "qwen2_5_vl": ({"family": "qwen2_5_vl", **MERGED, "prompt_cls": True}, {}),
+    "qwen3_vl": ({"family": "qwen3_vl", **MERGED, "prompt_cls": True, "expert_output": True}, {}),
     "idefics3_two_ranks": (
         {"family": "idefics3", "text": {"attention_bias": True}, **ALL_METHODS, "expert_output": True},
         {"tensor_parallel_size": 2},
@@ -58,12 +59,15 @@ class Pair:
             images = [part["image"] for turn in chat for part in turn["content"] if part["type"] == "image"]
             text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
             requests.append({"prompt": text, "multi_modal_data": {"image": images} if images else {}})
-        banned = dict.fromkeys(self.media_tokens, -100.0)
-        greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=5, ignore_eos=True, logit_bias=banned)
-        outputs = self.engine.generate(requests, greedy, use_tqdm=False)
+        outputs = self.generate(requests)
         for chat, output in zip(chats, outputs, strict=True):
             self.compare(encode(self.processor, chat), output)
         return outputs
+
+    def generate(self, requests):
+        banned = dict.fromkeys(self.media_tokens, -100.0)
+        greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=5, ignore_eos=True, logit_bias=banned)
+        return self.engine.generate(requests, greedy, use_tqdm=False)
 
     def compare(self, inputs, output):
         settings = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "suppress_tokens": self.media_tokens}
@@ -105,6 +109,31 @@ def test_one_image_under_two_prompts_and_from_the_prefix_cache(pair):
     (other,) = pair.check(second)
     assert (other.num_cached_tokens > 0) != hasattr(pair.model.model, "prompt_adapter")
     assert all(again.num_cached_tokens >= 96 for again in pair.check(first, second))
+
+
+def test_a_video(pair):
+    if "video" not in pair.engine.llm_engine.renderer.mm_processor.info.supported_mm_limits:
+        pytest.skip("vLLM takes only images for this family")
+    frames = np.stack([np.asarray(picture(24, 40, seed)) for seed in range(4)])
+    metadata = {"fps": 2.0, "duration": 2.0, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}
+    text = pair.processor.apply_chat_template(conversation([frames, "What moves?"]), add_generation_prompt=True)
+    media = {"video": (frames, metadata | {"do_sample_frames": False})}
+    (output,) = pair.generate([{"prompt": text, "multi_modal_data": media}])
+    pair.compare(pair.processor(text=text, videos=[frames], video_metadata=[metadata], return_tensors="pt"), output)
+
+
+def test_memory_is_planned_for_merged_images(pair):
+    processor = pair.engine.llm_engine.renderer.mm_processor
+    planned = processor.info.get_mm_max_tokens_per_item(512, {"image": 1})
+    planned = planned["image"] if planned else _dummy_tokens(processor)
+    sizes = [(512, 512), (8, 512), (24, 168), (72, 56)]
+    batches = [encode(pair.processor, conversation([picture(*size), "?"]))["input_ids"] for size in sizes]
+    assert planned == max(int((ids == pair.model.config.image_token_id).sum()) for ids in batches)
+
+
+def _dummy_tokens(processor):
+    (place,) = processor.get_dummy_mm_inputs({"image": 1})["mm_placeholders"]["image"]
+    return place.get_num_embeds()
 
 
 def test_our_ops_ran(pair):
