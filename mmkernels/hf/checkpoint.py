@@ -42,8 +42,9 @@ _AUTO_CLASSES = {
 }
 
 
-def is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.")
+def is_ours(kind: type) -> bool:
+    """Whether the class is a part of the reference model, which needs this package whatever its options."""
+    return kind.__module__.startswith("mmkernels.")
 
 
 def record_options(options: Options) -> dict[str, Any]:
@@ -79,9 +80,9 @@ def write_config(model: PreTrainedModel, config: PreTrainedConfig, options: Opti
         config.transformers_weights = GUARD
     saved = json.loads(config.to_json_string())
 
-    # Servers decide by the model type what a model can do, so a subclass is saved under the type of its stock class.
-    stock = next(kind for kind in type(config).__mro__ if is_stock(kind))
-    if stock.model_type and stock is not type(config):
+    # Servers decide by the model type what a model can do, so ours is saved under the type of its stock class.
+    stock: type[PreTrainedConfig] = next(kind for kind in type(config).__mro__ if not is_ours(kind))
+    if stock is not type(config):
         record["model_type"], saved["model_type"] = saved["model_type"], stock.model_type
     saved["architectures"] = [PREFIX + record["architecture"]]
     saved["auto_map"] = saved.get("auto_map", {}) | {
@@ -108,7 +109,7 @@ def take_options(config: PreTrainedConfig) -> Options:
             config.auto_map = others
     if "model_type" in record:
         if record["model_type"] not in transformers.CONFIG_MAPPING:
-            raise ValueError(f"import the package that defines the model type {record['model_type']!r} first")
+            raise ValueError(f"the model type {record['model_type']!r} is unknown; use mmkernels.from_pretrained")
         config.__class__ = transformers.CONFIG_MAPPING[record["model_type"]]
         vars(config).pop("model_type", None)
     return options

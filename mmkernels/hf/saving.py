@@ -32,7 +32,7 @@ def _save_model(
     model: PreTrainedModel, stock: Callable[..., None], save_directory: Location, *args: Any, **kwargs: Any
 ) -> None:
     options = _options(model)
-    if not options.methods and checkpoint.is_stock(type(model.config)):
+    if not options.methods and not checkpoint.is_ours(type(model.config)):
         return stock(save_directory, *args, **kwargs)
     if getattr(model, "_hf_peft_config_loaded", False):
         return adapters.save_from_model(model, stock, save_directory, *args, **kwargs)
@@ -60,11 +60,11 @@ def save_processor(
     processor: ProcessorMixin, stock: MethodType, save_directory: Location, *args: Any, **kwargs: Any
 ) -> list[str]:
     """Save a linked processor so that AutoProcessor links it again. `stock` is its stock `save_pretrained`."""
-    is_stock = checkpoint.is_stock(processor.stock_class)
-    if is_stock and not _options(processor).methods:
+    is_ours = checkpoint.is_ours(processor.stock_class)
+    if not is_ours and not _options(processor).methods:
         return stock(save_directory, *args, **kwargs)
     saved = processor.to_dict() | {"auto_map": {"AutoProcessor": f"{checkpoint.STUB}.Processor"}}
-    if not is_stock:  # AutoProcessor prefers a registered class of another package to `auto_map`
+    if is_ours:  # AutoProcessor prefers a registered class of another package to `auto_map`
         saved["processor_class"] = checkpoint.PREFIX + saved["processor_class"]
     twin = copy.copy(processor)
     twin.to_dict = lambda: saved

@@ -39,10 +39,11 @@ class WithMethods(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.family, self.routing = family_of(vllm_config.model_config), None
+        self.step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         config, options = self.family.config, self.family.options
         if options.visual_experts and not vllm_config.model_config.multimodal_config.mm_encoder_only:
             largest_graph = vllm_config.compilation_config.max_cudagraph_capture_size or 0
-            self.routing = experts.Routing(max(vllm_config.scheduler_config.max_num_batched_tokens, largest_graph))
+            self.routing = experts.Routing(max(self.step_tokens, largest_graph))
             for layer in self.decoder.layers:
                 experts.add_experts(layer.self_attn, options, self.routing)
         if options.prompt_cls:
@@ -64,7 +65,7 @@ class WithMethods(nn.Module):
         routing = self.routing or experts.Routing(0)
         routing.all_text = True
         try:
-            return self.prompt_adapter(prompts.encode_prompts(self.decoder, list(texts)))
+            return self.prompt_adapter(prompts.encode_prompts(self.decoder, list(texts), self.step_tokens))
         finally:
             routing.all_text = False
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,11 @@ class WithPrompts(BaseMultiModalProcessor):
     def chat(self) -> Chat:
         return Chat(self.info.get_hf_processor())
 
+    def get_dummy_inputs(self, *args: Any, **kwargs: Any) -> ProcessorInputs:
+        """vLLM profiles with bare placeholders, and an image needs some text."""
+        inputs = super().get_dummy_inputs(*args, **kwargs)
+        return replace(inputs, prompt=[*inputs.prompt, *self.info.get_tokenizer().encode(".")])
+
     def apply(self, inputs: ProcessorInputs, timing_ctx: TimingContext) -> MultiModalInput:
         if not self.info.family.options.prompt_cls:
             return super().apply(inputs, timing_ctx)
@@ -45,13 +51,10 @@ class WithPrompts(BaseMultiModalProcessor):
         ids = torch.tensor([output["prompt_token_ids"]])
         placed = placeholder_mask(ids.shape[1], [place for *_, place in items])[None]
         prompt = find_prompt(self.chat, ids, placed, generating=True)
-        if not (prompt & ~placed).any() and len(inputs.prompt) == len(items):  # bare placeholders, as in profiling
-            texts = [ids.new_zeros(1) for _ in items]
-        else:
-            turns = find_turns(ids, prompt, placed, placed, None, pack=False)
-            ends = [int(turns.last[0, place.extract_embeds_range()[0][0]]) for *_, place in items]
-            texts = [turns.ids.flatten()[end - int(turns.positions.flatten()[end]) : end + 1].clone() for end in ends]
-        for (modality, index, _), text in zip(items, texts, strict=True):
+        turns = find_turns(ids, prompt, placed, placed, None, pack=False)
+        for modality, index, place in items:
+            row, end = divmod(int(turns.last[0, place.extract_embeds_range()[0][0]]), turns.ids.shape[1])
+            text = turns.ids[row, : end + 1].clone()
             field = MultiModalBatchedField(keep_on_cpu=True)
             output["mm_kwargs"][modality][index][PROMPT_IDS] = MultiModalFieldElem(text, field)
             hashes = output["mm_hashes"][modality]
@@ -78,10 +81,25 @@ class _PromptAttention(nn.Module):
         return torch.cat(outputs)
 
 
-def encode_prompts(decoder: nn.Module, texts: Sequence[Tensor]) -> Tensor:
-    """The last hidden state over each text, by vLLM's own sharded layers. Nothing enters the KV cache."""
+def encode_prompts(decoder: nn.Module, texts: Sequence[Tensor], step_tokens: int) -> Tensor:
+    """The last hidden state over each text, by vLLM's own sharded layers. Nothing enters the KV cache.
+
+    Texts share a pass only up to the size of a step, which is what vLLM has kept memory for.
+    """
+    passes: list[list[Tensor]] = []
+    room = 0
+    for text in texts:
+        if len(text) > room:
+            passes.append([])
+            room = step_tokens
+        passes[-1].append(text)
+        room -= len(text)
+    return torch.cat([_last_states(decoder, together) for together in passes])
+
+
+def _last_states(decoder: nn.Module, texts: list[Tensor]) -> Tensor:
     device, lengths = decoder.norm.weight.device, [len(text) for text in texts]
-    ids = torch.cat(list(texts)).to(device, non_blocking=True)
+    ids = torch.cat(texts).to(device, non_blocking=True)
     positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
     hidden, residual = decoder.embed_input_ids(ids), None
     for layer in decoder.layers:

@@ -11,16 +11,18 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, MultiModalKwargsItems
 from vllm.multimodal.parse import ImageSize
 from vllm.multimodal.processing import PromptUpdate
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from mmkernels.hf.core.overrides import override
-from mmkernels.hf.families.base import Family
+from mmkernels.hf.families.varying import VaryingGrids
+from mmkernels.hf.methods.prompt_tokens import PromptTokens, Slots
 from mmkernels.vllm.model import WithFamily, WithMethods
-from mmkernels.vllm.prompts import WithPrompts
+from mmkernels.vllm.prompts import PROMPT_IDS, WithPrompts
 
 _MAX_ASPECT_RATIO = 200  # the image processor refuses more
 
 
-def _with_merged_grid(family: Family, modality: str, item: MultiModalKwargsItem) -> MultiModalKwargsItem:
+def _with_merged_grid(family: VaryingGrids, modality: str, item: MultiModalKwargsItem) -> MultiModalKwargsItem:
     key = f"{modality}_grid_thw"
     (grid,) = family.with_merged_grids({key: item[key].data[None]})[key]
     return MultiModalKwargsItem({**item, key: replace(item[key], data=grid)})
@@ -58,37 +60,52 @@ class _Processor(WithPrompts):
 
 
 class _Model(WithMethods):
-    """With a window, the tower's projectors pass their input through, and are applied after pooling."""
+    """The tower's projectors pass their input through, without prompt tokens, and are applied after pooling."""
 
     decoder_path = "language_model.model"
 
     def change_tower(self) -> None:
-        if self.family.options.prompt_cls:
-            raise ValueError("the plug-in can't add a prompt token to vLLM's Qwen-VL towers; use transformers serve")
-        self.projectors = []
-        if self.family.options.merge_window != (1, 1):
+        options, self.projectors = self.family.options, []
+        self.tokens: PromptTokens | None = None  # the prompt tokens of the frames that the tower is encoding
+        if options.merge_window != (1, 1) or options.prompt_cls:
             for projector in (self.visual.merger, *getattr(self.visual, "deepstack_merger_list", ())):
                 self.projectors.append(projector.forward)
-                override(projector, "forward", _pass_cells)
+                override(projector, "forward", _pass_cells, self)
+        if options.prompt_cls:
+            if self.visual.attn_backend == AttentionBackendEnum.FLASHINFER:
+                raise ValueError(
+                    "prompt_cls can't add its token under FlashInfer; choose another --mm-encoder-attn-backend"
+                )
+            for block in self.visual.blocks:
+                override(block, "forward", _run_block, self)
+
+    def embed_multimodal(self, **kwargs: Any) -> Any:
+        """vLLM encodes one modality at a time."""
+        if (texts := kwargs.pop(PROMPT_IDS, None)) is not None:
+            grid_thw = kwargs["image_grid_thw" if "image_grid_thw" in kwargs else "video_grid_thw"]
+            items = zip(self.prompt_tokens(texts), grid_thw[:, 0].tolist(), strict=True)
+            prefix = torch.cat([token.expand(frames, -1) for token, frames in items])
+            self.tokens = PromptTokens(
+                prefix, Slots.before(self.family.packed_lengths({"grid_thw": grid_thw}), prefix.device)
+            )
+        return super().embed_multimodal(**kwargs)
 
     def _process_image_input(self, image_input: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        return self._merge(super()._process_image_input(image_input), image_input["image_grid_thw"])
+        return self._project(super()._process_image_input(image_input), "image", image_input["image_grid_thw"])
 
     def _process_video_input(self, video_input: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        return self._merge(super()._process_video_input(video_input), video_input["video_grid_thw"])
+        return self._project(super()._process_video_input(video_input), "video", video_input["video_grid_thw"])
 
-    def _merge(self, cells: tuple[Tensor, ...], grid_thw: Tensor) -> tuple[Tensor, ...]:
+    def _project(self, cells: tuple[Tensor, ...], modality: str, grid_thw: Tensor) -> tuple[Tensor, ...]:
         """`cells` has one tensor for each item, with every projector's input side by side."""
-        if self.family.options.merge_window == (1, 1):
+        if not self.projectors:
             return cells
-        tower = self.family.config.vision_config
-        side = tower.spatial_merge_size
-        grids = [(rows // side, cols // side) for frames, rows, cols in grid_thw.tolist() for _ in range(frames)]
-        pooled = self.family.merger(torch.cat(cells), grids).chunk(len(self.projectors), dim=1)
-        pairs = zip(self.projectors, pooled, strict=True)
+        tower, key = self.family.config.vision_config, f"{modality}_grid_thw"
+        pooled = self.family.merger(torch.cat(cells), self.family.grids(modality, {key: grid_thw}))
+        pairs = zip(self.projectors, pooled.chunk(len(self.projectors), dim=1), strict=True)
         features = torch.cat([project(part.contiguous().view(-1, 1, tower.hidden_size)) for project, part in pairs], 1)
-        merged = self.family.with_merged_grids({"image_grid_thw": grid_thw})["image_grid_thw"]
-        return features.split((merged.prod(1) // side**2).tolist())
+        merged = self.family.with_merged_grids({key: grid_thw})[key]
+        return features.split((merged.prod(1) // tower.spatial_merge_size**2).tolist())
 
     def get_mrope_input_positions(
         self, input_tokens: list[int], mm_features: list[MultiModalFeatureSpec]
@@ -97,8 +114,17 @@ class _Model(WithMethods):
         return super().get_mrope_input_positions(input_tokens, merged)
 
 
-def _pass_cells(projector: nn.Module, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return x.reshape(-1, projector.hidden_size)
+def _pass_cells(projector: nn.Module, stock: Callable[[Tensor], Tensor], model: _Model, x: Tensor) -> Tensor:
+    return (x if model.tokens is None else model.tokens.strip(x[:, 0])).reshape(-1, projector.hidden_size)
+
+
+def _run_block(block: nn.Module, stock: Callable[..., Tensor], model: _Model, x: Tensor, **kwargs: Any) -> Tensor:
+    """`x` is [patches, 1, width]."""
+    tokens = model.tokens
+    if block is model.visual.blocks[0]:
+        x = tokens.insert(x[:, 0])[:, None]
+    rotary = {name: tokens.widen(kwargs[name], 0) for name in ("rotary_pos_emb_cos", "rotary_pos_emb_sin")}
+    return stock(x, **{name: tokens.adapt(name, value) for name, value in kwargs.items()} | rotary)
 
 
 class Qwen25Info(_Info, qwen2_5_vl.Qwen2_5_VLProcessingInfo):

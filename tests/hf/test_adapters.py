@@ -94,6 +94,15 @@ def test_every_way_of_loading_is_whole_or_refused(config, options, wrap_first, b
     assert_same(logits(mmkernels.from_pretrained(tmp_path / "merged")[0], processor), expected)
 
 
+def test_prompt_tuning(base, tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, processor = trained(base, config, ALL_METHODS)
+    model.save_pretrained(tmp_path)
+    assert_same(logits(*mmkernels.from_pretrained(tmp_path)), logits(model, processor))
+    with pytest.raises(ValueError, match=ADVICE):
+        peft.PeftModel.from_pretrained(build("llava")[0], tmp_path)
+
+
 def test_other_options_are_named(base, tmp_path):
     trained(base, lora(), {"merge_window": 2})[0].save_pretrained(tmp_path)
     model, _ = mmkernels.from_pretrained(base)

@@ -148,6 +148,55 @@ def test_new_weights_beside_a_stock_config_are_refused(tmp_path):
         mmkernels.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("family", [name for name in models.EVERY_FAMILY if name not in models.FAMILIES])
+def test_every_family_is_guarded_and_loads(family, tmp_path):
+    model, processor = build(family)
+    mmkernels.patch(model, processor, **models.all_methods(family))
+    for part in (models.train_new_weights(model), processor):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(Exception, match=r"mmkernels\.from_pretrained"):
+        type(model).from_pretrained(tmp_path)
+    loaded = hf.AutoModelForImageTextToText.from_pretrained(tmp_path, **TRUST)
+    inputs = sample_batch(hf.AutoProcessor.from_pretrained(tmp_path, **TRUST))
+    assert torch.equal(inputs["input_ids"], sample_batch(processor)["input_ids"])
+    assert_same(loaded(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=12, n_head=2, vocab_size=8)),
+        lambda: hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)),
+        lambda: hf.ViTForImageClassification(models.TOWERS["vit"]()),
+    ],
+)
+def test_any_stock_checkpoint_loads_with_the_speed_arguments(make, tmp_path):
+    model = make()
+    model.save_pretrained(tmp_path / "stock")
+    loaded, processor = mmkernels.from_pretrained(tmp_path / "stock", kernels={"linear"}, cuda_graphs=True)
+    assert (type(loaded), processor) == (type(model), None)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert str(mmkernels.patch(loaded)) == str(mmkernels.patch(model, kernels={"linear"}, cuda_graphs=True))
+    assert str(mmkernels.patch(loaded)) != str(mmkernels.patch(make()))
+    loaded.save_pretrained(tmp_path / "again")
+    assert (tmp_path / "again/config.json").read_text() == (tmp_path / "stock/config.json").read_text()
+
+
+def test_a_model_that_needs_its_own_code_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "new", "auto_map": {"AutoConfig": "new.Config"}}))
+    (tmp_path / "new.py").write_text("raise RuntimeError('the code ran')")
+    with pytest.raises(ValueError, match=r"then call mmkernels\.patch"):
+        mmkernels.from_pretrained(tmp_path, **TRUST)
+
+
+def test_a_language_model_with_experts(tmp_path):
+    model = hf.AutoModelForCausalLM.from_config(models.text_config("llama")).eval()
+    mmkernels.patch(model, visual_experts=True)
+    models.train_new_weights(model).save_pretrained(tmp_path)
+    inputs = {"input_ids": torch.arange(6)[None], "visual_mask": torch.arange(6)[None] < 3}
+    assert_same(hf.AutoModelForCausalLM.from_pretrained(tmp_path, **TRUST)(**inputs).logits, model(**inputs).logits)
+
+
 def test_trainers_checkpoints(tmp_path):
     model, processor = mmkernels.from_pretrained(FOLDER / "every_option", dtype=torch.float32)
     batch = encode(processor, conversation([picture(), "What?"], "Yes."))

@@ -1,4 +1,4 @@
-"""`vllm serve` needs no flags for a checkpoint, refuses those that would change its answers, and spares other models."""
+"""`vllm serve` needs no flags for a checkpoint, refuses those that change its answers, and spares other models."""
 
 import os
 import subprocess
