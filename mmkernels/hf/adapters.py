@@ -42,7 +42,9 @@ FOLLOWERS: list[Callable[[nn.Module, PreTrainedModel], None]] = []  # also calle
 
 def follow(model: PreTrainedModel) -> None:
     """Take charge of the PEFT wrappers that are already around `model`, which holds no reference to them."""
-    if (kinds := _wrapper_classes()) and (options_of(model) or Options()).methods:
+    # The search is slow, so it is made only if PEFT may have been here: it freezes the weights that it finds.
+    may_be_wrapped = hasattr(model, "peft_config") or not all(weight.requires_grad for weight in model.parameters())
+    if (kinds := _wrapper_classes()) and (options_of(model) or Options()).methods and may_be_wrapped:
         for wrapper in [found for found in gc.get_objects() if issubclass(type(found), kinds)]:
             for name, child in wrapper.named_children():
                 if _inner_model(child) is model:
@@ -123,7 +125,7 @@ def _shared_new_weights(model: nn.Module) -> dict[str, Tensor]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
-    weights = {}
+    weights: dict[str, Tensor] = {}
 
     def collect(module: nn.Module, path: str) -> None:
         if isinstance(module, BaseTunerLayer):
@@ -200,8 +202,9 @@ def _complete(folder: Path, options: Options, weights: dict[str, Tensor], safe_s
     """Add the guard, the options and the new weights to the files that PEFT has written."""
     saved = json.loads((folder / ADAPTER_CONFIG_NAME).read_text(encoding="utf-8"))
     # Prompt learning has no targets. Its guard is a task type, which only mmkernels.from_pretrained gets past.
-    guards = _GUARDED if "target_modules" in saved else {"task_type": GUARD}
-    guards = {name: guard for name, guard in guards.items() if name in saved}
+    guards: dict[str, object] = {"task_type": GUARD}
+    if "target_modules" in saved:
+        guards = {name: guard for name, guard in _GUARDED.items() if name in saved}
     record = record_options(options) | {"settings": {name: saved[name] for name in guards}}
     saved |= guards | {"auto_mapping": (saved.get("auto_mapping") or {}) | {KEY: record}}
     (folder / ADAPTER_CONFIG_NAME).write_text(json.dumps(saved, indent=2), encoding="utf-8")

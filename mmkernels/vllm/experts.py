@@ -17,6 +17,7 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
     UnquantizedLinearMethod,
 )
+from vllm.model_executor.models.llama import LlamaAttention, LlamaModel
 
 from mmkernels.hf.core.overrides import override
 from mmkernels.hf.options import Options
@@ -59,7 +60,7 @@ class LowRank(nn.Module):
         return self.up(self.down(x))
 
 
-def add_experts(attention: nn.Module, options: Options, routing: Routing) -> None:
+def add_experts(attention: LlamaAttention, options: Options, routing: Routing) -> None:
     qkv, out, rank = attention.qkv_proj, attention.o_proj, options.expert_rank
     heads = qkv.head_size, qkv.total_num_heads, qkv.total_num_kv_heads
     bare = {"bias": False, "return_bias": False}
@@ -82,15 +83,15 @@ def add_experts(attention: nn.Module, options: Options, routing: Routing) -> Non
     _route(out, attention.o_expert, routing)
 
 
-def _route(text: LinearBase, expert: nn.Module, routing: Routing) -> None:
+def _route(text: LinearBase, expert: LinearBase | LowRank, routing: Routing) -> None:
     is_fused = type(text.quant_method) is UnquantizedLinearMethod and not isinstance(expert, LowRank)
-    if is_fused:  # on a CPU, vLLM would repack these weights and drop them
-        text._cpu_skip_gemm_dispatch = expert._cpu_skip_gemm_dispatch = True
+    for layer in (text, expert) if is_fused else ():
+        vars(layer)["_cpu_skip_gemm_dispatch"] = True  # on a CPU, vLLM would repack the weight and drop it
     override(text, "forward", _project, expert, routing, is_fused)
 
 
 def _project(
-    text: LinearBase, stock: Callable[..., object], expert: nn.Module, routing: Routing, is_fused: bool, x: Tensor
+    text: LinearBase, stock: Callable[..., object], expert: LinearBase, routing: Routing, is_fused: bool, x: Tensor
 ) -> tuple[Tensor, None]:
     """A row-parallel layer gives partial sums. They are routed first, so there is still one all-reduce."""
     is_row = isinstance(text, RowParallelLinear)
@@ -106,10 +107,10 @@ def _project(
     return tensor_model_parallel_all_reduce(out) if is_row and text.tp_size > 1 else out, None
 
 
-def load_weight(layers: nn.ModuleList, name: re.Match[str], weight: Tensor) -> None:
+def load_weight(decoder: LlamaModel, name: re.Match[str], weight: Tensor) -> None:
     """Put one of a checkpoint's expert tensors, whose name `WEIGHT` matched, into this rank's shard."""
     index, letter, part, kind = name.groups()
-    expert = getattr(layers[int(index)].self_attn, "o_expert" if letter == "o" else "qkv_expert")
+    expert = getattr(decoder.layers[int(index)].self_attn, "o_expert" if letter == "o" else "qkv_expert")
     target = getattr(getattr(expert, part) if part else expert, kind)
     if letter == "o":
         target.weight_loader(target, weight)

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.models.llama import LlamaModel
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing import BaseProcessingInfo
 
@@ -17,6 +18,11 @@ from mmkernels.hf.families.base import Family
 from mmkernels.nn import PromptAdapter
 from mmkernels.vllm import experts, prompts
 from mmkernels.vllm.config import options_of
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.interfaces import SupportsMultiModal as _VllmModel
+else:
+    _VllmModel = nn.Module  # vLLM's class comes next among a subclass's bases
 
 _ADAPTER_WEIGHT = re.compile(r"prompt_adapter\.(\d+\.(?:weight|bias))$")
 
@@ -31,7 +37,7 @@ class WithFamily(BaseProcessingInfo):
         return family_of(self.ctx.model_config)
 
 
-class WithMethods(nn.Module):
+class WithMethods(_VllmModel):
     """Adds the experts and the prompt adapter. Subclasses say where the parts are, and change the tower."""
 
     decoder_path: str
@@ -54,7 +60,7 @@ class WithMethods(nn.Module):
             self.change_tower()
 
     @property
-    def decoder(self) -> nn.Module:
+    def decoder(self) -> LlamaModel:
         return self.get_submodule(self.decoder_path)
 
     def change_tower(self) -> None:
@@ -98,7 +104,7 @@ class WithMethods(nn.Module):
             for name, weight in weights:
                 if match := experts.WEIGHT.search(name):
                     if self.routing is not None:
-                        experts.load_weight(self.decoder.layers, match, weight)
+                        experts.load_weight(self.decoder, match, weight)
                         found.add(name)
                 elif match := _ADAPTER_WEIGHT.search(name):
                     self.prompt_adapter.get_parameter(match[1]).data.copy_(weight)
@@ -159,7 +165,7 @@ def _embed_with_prompt(
     tokens, prompt = stock(*args, **kwargs), torch.cat(view_prompts)[:, None]
     view_prompts.clear()
     if hasattr(embeddings, "class_embedding"):
-        tokens, prompt = tokens[:, 1:], prompt + embeddings.position_embedding.weight[0]
+        tokens, prompt = tokens[:, 1:], prompt + embeddings.get_parameter("position_embedding.weight")[0]
     return torch.cat((prompt, tokens), dim=1)
 
 

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from vllm.inputs import MultiModalInput
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.llama import LlamaModel
 from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, PlaceholderRange
 from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs, TimingContext
 
@@ -65,7 +68,7 @@ class WithPrompts(BaseMultiModalProcessor):
 class _PromptAttention(nn.Module):
     """Stands in for a layer's paged attention, which works only on tokens that the scheduler has placed."""
 
-    def __init__(self, paged: nn.Module, lengths: list[int]) -> None:
+    def __init__(self, paged: Attention, lengths: list[int]) -> None:
         super().__init__()
         self.head_size, self.window, self.lengths = paged.head_size, paged.sliding_window, lengths
 
@@ -75,13 +78,13 @@ class _PromptAttention(nn.Module):
             length, mask = len(parts[0]), None
             if self.window is not None and length > self.window:
                 mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - self.window)
-            heads = [x.reshape(1, length, -1, self.head_size).transpose(1, 2) for x in parts]
-            out = nn.functional.scaled_dot_product_attention(*heads, mask, is_causal=mask is None, enable_gqa=True)
+            query, key, value = (x.reshape(1, length, -1, self.head_size).transpose(1, 2) for x in parts)
+            out = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
             outputs.append(out.transpose(1, 2).reshape(length, -1))
         return torch.cat(outputs)
 
 
-def encode_prompts(decoder: nn.Module, texts: Sequence[Tensor], step_tokens: int) -> Tensor:
+def encode_prompts(decoder: LlamaModel, texts: Sequence[Tensor], step_tokens: int) -> Tensor:
     """The last hidden state over each text, by vLLM's own sharded layers. Nothing enters the KV cache.
 
     Texts share a pass only up to the size of a step, which is what vLLM has kept memory for.
@@ -97,7 +100,7 @@ def encode_prompts(decoder: nn.Module, texts: Sequence[Tensor], step_tokens: int
     return torch.cat([_last_states(decoder, together) for together in passes])
 
 
-def _last_states(decoder: nn.Module, texts: list[Tensor]) -> Tensor:
+def _last_states(decoder: LlamaModel, texts: list[Tensor]) -> Tensor:
     device, lengths = decoder.norm.weight.device, [len(text) for text in texts]
     ids = torch.cat(texts).to(device, non_blocking=True)
     positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)

@@ -14,7 +14,7 @@ from vllm.multimodal.processing import PromptUpdate
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from mmkernels.hf.core.overrides import override
-from mmkernels.hf.families.varying import VaryingGrids
+from mmkernels.hf.families.qwen_vl import Qwen2VL
 from mmkernels.hf.methods.prompt_tokens import PromptTokens, Slots
 from mmkernels.vllm.model import WithFamily, WithMethods
 from mmkernels.vllm.prompts import PROMPT_IDS, WithPrompts
@@ -22,13 +22,15 @@ from mmkernels.vllm.prompts import PROMPT_IDS, WithPrompts
 _MAX_ASPECT_RATIO = 200  # the image processor refuses more
 
 
-def _with_merged_grid(family: VaryingGrids, modality: str, item: MultiModalKwargsItem) -> MultiModalKwargsItem:
+def _with_merged_grid(family: Qwen2VL, modality: str, item: MultiModalKwargsItem) -> MultiModalKwargsItem:
     key = f"{modality}_grid_thw"
     (grid,) = family.with_merged_grids({key: item[key].data[None]})[key]
     return MultiModalKwargsItem({**item, key: replace(item[key], data=grid)})
 
 
 class _Info(WithFamily):
+    family: Qwen2VL
+
     def _cells(self, size: ImageSize) -> tuple[int, int]:
         tower = self.family.config.vision_config
         side = tower.patch_size * tower.spatial_merge_size
@@ -62,6 +64,7 @@ class _Processor(WithPrompts):
 class _Model(WithMethods):
     """The tower's projectors pass their input through, without prompt tokens, and are applied after pooling."""
 
+    family: Qwen2VL
     decoder_path = "language_model.model"
 
     def change_tower(self) -> None:
@@ -114,13 +117,16 @@ class _Model(WithMethods):
         return super().get_mrope_input_positions(input_tokens, merged)
 
 
-def _pass_cells(projector: nn.Module, stock: Callable[[Tensor], Tensor], model: _Model, x: Tensor) -> Tensor:
+def _pass_cells(
+    projector: qwen3_vl.Qwen3_VisionPatchMerger, stock: Callable[[Tensor], Tensor], model: _Model, x: Tensor
+) -> Tensor:
     return (x if model.tokens is None else model.tokens.strip(x[:, 0])).reshape(-1, projector.hidden_size)
 
 
 def _run_block(block: nn.Module, stock: Callable[..., Tensor], model: _Model, x: Tensor, **kwargs: Any) -> Tensor:
     """`x` is [patches, 1, width]."""
     tokens = model.tokens
+    assert tokens is not None  # embed_multimodal has set them
     if block is model.visual.blocks[0]:
         x = tokens.insert(x[:, 0])[:, None]
     rotary = {name: tokens.widen(kwargs[name], 0) for name in ("rotary_pos_emb_cos", "rotary_pos_emb_sin")}

@@ -94,9 +94,10 @@ def test_every_way_of_loading_is_whole_or_refused(config, options, wrap_first, b
     assert_same(logits(mmkernels.from_pretrained(tmp_path / "merged")[0], processor), expected)
 
 
-def test_prompt_tuning(base, tmp_path):
+@pytest.mark.parametrize("wrap_first", [True, False])
+def test_prompt_tuning(wrap_first, base, tmp_path):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    model, processor = trained(base, config, ALL_METHODS)
+    model, processor = trained(base, config, ALL_METHODS, wrap_first)
     model.save_pretrained(tmp_path)
     assert_same(logits(*mmkernels.from_pretrained(tmp_path)), logits(model, processor))
     with pytest.raises(ValueError, match=ADVICE):

@@ -148,6 +148,7 @@ def test_new_weights_beside_a_stock_config_are_refused(tmp_path):
         mmkernels.from_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name in models.EVERY_FAMILY if name not in models.FAMILIES])
 def test_every_family_is_guarded_and_loads(family, tmp_path):
     model, processor = build(family)

@@ -37,7 +37,7 @@ def take_a_step(model, processor):
     torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.05).step()
 
 
-@pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.parametrize("rank", [None, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize("kind", ["4bit", "8bit", "torchao"])
 def test_quantised_models_train_save_and_load(kind, patch_first, rank, base, tmp_path):  # noqa: F811
