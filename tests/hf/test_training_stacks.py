@@ -221,4 +221,7 @@ def test_inductor_training_step(device):
     expected = gradients(model, inputs)
     torch.compiler.reset()
     model.compile(fullgraph=True)
-    assert_same_gradients(gradients(model, inputs), expected)
+    actual = gradients(model, inputs)
+    # The tower's unread last layer is among a compiled graph's outputs, so it gets zeros in place of no gradient.
+    assert not any(actual.pop(name).any() for name in actual.keys() - expected.keys())
+    assert_same_gradients(actual, expected)
