@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from mmkernels.hf.core.private_transformers import attention_name
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, probing, still_holds
-from mmkernels.hf.speed.attention import AttentionFunction, interface
+from mmkernels.hf.speed.attention import config_for
 from mmkernels.nn.routed import route_layers, route_qkv
 from mmkernels.ops.routed.op import finish_qkv
 from mmkernels.ops.routed.plan import RoutingPlan
+
+AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
 _RECORDED = "mmkernels_experts_probe"
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -43,7 +46,9 @@ def attend(attention: Any, form: Form, plan: RoutingPlan | None, inputs: Mapping
     x = inputs["hidden_states"]
     plan = None if plan is None else plan.to(x.device)
     heads = route_qkv(attention, x, plan, inputs["position_embeddings"])
-    out, weights = _attend_heads(attention, form, interface(attention, form.eager), heads, inputs)
+    config = config_for(attention) if x.is_cpu else attention.config  # only a CPU has a kernel of ours for it
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config), form.eager)
+    out, weights = _attend_heads(attention, form, function, heads, inputs)
     if hasattr(attention, "o_expert"):
         return route_layers(out, plan, attention.o_proj, attention.o_expert), weights
     return attention.o_proj(out), weights
