@@ -200,7 +200,7 @@ def host_cost_section(result: Entry) -> Iterator[str]:
 
 def data_section(result: Entry) -> Iterator[str]:
     yield (
-        "## Large training data\n\n`python -m benchmarks.data_scale`: from the start of `mmkernels train` to the end of "
+        "## Large training data\n\n`python -m benchmarks.data_scale`: from starting `mmkernels train` to the end of "
         f"its first step, with the {result['start']} model and one JSON file. {machine_line(result['machine'])}."
     )
     rows = [
