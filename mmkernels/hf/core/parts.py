@@ -14,6 +14,8 @@ def find_tower(model: nn.Module) -> nn.Module | None:
     """The vision tower of a transformers model. A model that takes only pixels is its own."""
     tower = model.get_encoder(modality="image")  # type: ignore[operator]
     if tower is not model:
-        return tower
+        # An encoder-decoder model may give its whole encoder, whatever is asked for.
+        takes_text = "input_ids" in inspect.signature(tower.forward).parameters
+        return find_tower(tower) if takes_text and hasattr(tower, "get_encoder") else tower
     first_input = next(iter(inspect.signature(model.forward).parameters), None)
     return model.base_model if "pixel_values" in (model.main_input_name, first_input) else None
