@@ -97,9 +97,13 @@ def load(arguments: argparse.Namespace) -> tuple["PreTrainedModel", Any]:
             model = model_class(config)._from_config(config, **options)
     else:
         model = model_class(config).from_pretrained(arguments.model, config=config, **options).to(device)
-    size = getattr(getattr(processor, "image_processor", None), "size", None)
-    if not arguments.image and hasattr(getattr(processor, "image_processor", None), "do_image_splitting") and size:
-        size["longest_edge"] = min(size["longest_edge"], PHOTO_EDGE)
+    images: Any = getattr(processor, "image_processor", None)
+    if (
+        not arguments.image
+        and hasattr(images, "max_image_size")
+        and (images.size.get("longest_edge") or 0) > PHOTO_EDGE
+    ):
+        images.size["longest_edge"] = PHOTO_EDGE
     return model.eval(), processor
 
 

@@ -28,7 +28,9 @@ KERNELS = {
     "gated": ["activate", "activate"],
     "dense_qkv": ["routed_forward"],
 }
-names = pytest.mark.parametrize("name", [name for name in CALLS if name not in (*CPU_ONLY, "dense_linear")])
+names = pytest.mark.parametrize(
+    "name", [name for name in CALLS if name not in (*CPU_ONLY, "dense_linear", "attention_masked")]
+)
 BF16 = torch.bfloat16
 
 

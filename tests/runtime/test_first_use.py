@@ -103,7 +103,7 @@ def run(name, device, dtype=torch.bfloat16, function=None):
     return ran
 
 
-@names
+@pytest.mark.parametrize("name", ["merge_packed", "routed_linear", "attention_packed", "add_norm", "gated"])
 def test_right_kernels_pass(name, device, checks):
     assert {where for _, where in run(name, device)} == {"gpu"}
     assert checks
@@ -111,9 +111,9 @@ def test_right_kernels_pass(name, device, checks):
 
 @pytest.mark.slow
 @names
-@pytest.mark.parametrize("other", [torch.float32, torch.float16])
-def test_right_kernels_pass_in_other_dtypes(name, device, other):
-    assert {where for _, where in run(name, device, other)} == {"gpu"}
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.float16])
+def test_all_right_kernels_pass(name, device, kind):
+    assert {where for _, where in run(name, device, kind)} == {"gpu"}
 
 
 @names
