@@ -40,7 +40,6 @@ def attention_class(length: int, head_dim: int, masked: bool, sequences: int | N
         head_dim,
         "peeled" if lead else "whole",
         "packed" if sequences is not None else "masked" if masked else "plain",
-        f"tokens{gpu.power_of_two(length)}",
     )
 
 

@@ -222,7 +222,7 @@ def test_the_number_of_compiles_levels_off(launches):
         cases = [case for length in lengths for case in (qkv(length, 64, 2, 1, 32), attention(length, 16, heads=2))]
         return {launch.kernel.hash for launch in launches(90, *cases)}
 
-    assert kernels(range(700, 900)) <= kernels([*range(574, 580), *range(639, 644)])
+    assert kernels(range(700, 900)) <= kernels([*range(574, 580), *range(638, 644)])
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.support.referee import CRASHES, FASTEST, WRONG, StandIn
 
 GPU = torch.device("cuda", 0)
 TILES = {"BLOCK_OWN": 64, "BLOCK_SWEPT": 64, "num_warps": 4}
-FORWARD = "attention_forward/half/d64/short/32/peeled/plain/tokens128"
+FORWARD = "attention_forward/half/d64/short/32/peeled/plain"
 CONFIG = transformers.CLIPVisionConfig(
     hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=4
 )

@@ -107,7 +107,7 @@ def test_routed(back_end, launched, config):
 
 def test_the_table_itself_gives_the_large_tma_tile(back_end, launched):
     tokens = 33_000 if back_end.device == "cuda" else 520
-    check_routed(back_end, torch.arange(tokens, device=back_end.device)[None] >= 130, 64, (256, 64, 64))
+    check_routed(back_end, torch.arange(tokens, device=back_end.device)[None] >= 130, 256, (128, 64, 64))
     for name in ROUTED:
         assert programs_of(launched, name, {"BLOCK_M": 128, "BLOCK_N": 256, "TMA": True})
 

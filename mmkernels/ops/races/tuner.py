@@ -57,12 +57,12 @@ class TuningReport:
 def list_races(cases: Iterable[Case], device: torch.device, backward: bool, general: bool = False) -> list[Race]:
     """One race for each key, on its largest case. Tiles come first, so that the vendor's kernels meet the winners.
 
-    With `general`, a tile's key ends before its sizes, so that the winner serves its whole class of shape.
+    With `general`, the key of a product's tiles ends before its sizes, so that the winner serves its whole class.
     """
     races: dict[str, Race] = {}
     for case in sorted(cases, key=lambda case: -torch.Size(case.shape).numel()):
         for race in case.races(device):
-            key = re.sub(r"/(\d+x\d+|tokens\d+).*", "", race.key) if general and not race.is_route else race.key
+            key = re.sub(r"/\d+x\d+/.*", "", race.key) if general and not race.is_route else race.key
             if backward or not race.has_backward:
                 races.setdefault(key, race._replace(key=key))
     return sorted(races.values(), key=lambda race: (race.is_route, race.key))
