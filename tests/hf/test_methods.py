@@ -37,15 +37,15 @@ EXPERT_OF = {
     "k_expert": ["k_proj"],
     "v_expert": ["v_proj"],
     "kv_expert": ["kv_a_proj_with_mqa"],
-    "qkv_expert": ["qkv_proj", "query_key_value"],
-    "o_expert": ["o_proj", "out_proj", "dense"],
+    "qkv_expert": ["qkv_proj", "query_key_value", "c_attn"],
+    "o_expert": ["o_proj", "out_proj", "dense", "c_proj"],
 }
 
 
 def hook_experts(stock, model, visual, rank=None):
     """Has each attention projection of the stock model use the patched model's expert on visual tokens."""
     for path, plain in parts(stock)[1].named_modules():
-        for name, layer in plain.named_children() if path.endswith(("self_attn", "attention")) else ():
+        for name, layer in plain.named_children() if path.endswith(("attn", "attention")) else ():
             for expert_name in [key for key, names in EXPERT_OF.items() if name in names]:
                 expert = parts(model)[1].get_submodule(f"{path}.{expert_name}")
 

@@ -34,6 +34,13 @@ def test_assisted_decoding(family):
         assert_same(torch.cat(actual.logits), torch.cat(expected.logits))
 
 
+def test_a_draft_model_need_not_be_patched():
+    stock, _, model, processor = patched_pair("llava_onevision", visual_experts=True, frame_positions=True)
+    inputs = encode(processor, QUESTION)
+    runs = [model.generate(**inputs, assistant_model=draft, **DETAILS) for draft in (stock, None)]
+    assert_same(*[torch.cat(run.logits) for run in runs])
+
+
 @torch.no_grad()
 def test_images_that_come_encoded_keep_their_frames():
     *_, model, processor = patched_pair("llava_onevision", frame_positions=True, merge_window=2)

@@ -53,6 +53,7 @@ OTHER_LANGUAGE_MODELS = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "gpt_oss": {"num_local_experts": 4},  # attention sinks
     "gpt_neox": {"head_dim": 8},
+    "gpt2": {"tie_word_embeddings": False},  # transposed weights
     "opt": {"ffn_dim": 48, "tie_word_embeddings": False},  # learned positions
     "deepseek_v3": LATENT | {"num_key_value_heads": 4},
 }

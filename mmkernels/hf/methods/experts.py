@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from mmkernels.hf.core.overrides import has_instance_forward, override
-from mmkernels.hf.core.private_accelerate import execution_device
+from mmkernels.hf.core.private_accelerate import execution_device, read_weight
 from mmkernels.hf.core.private_transformers import parallel_plan, shard_like
 from mmkernels.hf.core.state import ModelState, current
 from mmkernels.hf.core.structure import view_with
@@ -38,10 +39,11 @@ _INPUT_EXPERTS = {
     "qkv_proj": "qkv_expert",
     "query_key_value": "qkv_expert",
     "Wqkv": "qkv_expert",
+    "c_attn": "qkv_expert",
     "q_a_proj": "q_expert",
     "kv_a_proj_with_mqa": "kv_expert",
 }
-_OUTPUT_EXPERTS = {"o_proj": "o_expert", "out_proj": "o_expert", "dense": "o_expert"}
+_OUTPUT_EXPERTS = {"o_proj": "o_expert", "out_proj": "o_expert", "dense": "o_expert", "c_proj": "o_expert"}
 
 
 class Routing(NamedTuple):
@@ -64,7 +66,7 @@ def find_sites(language_model: nn.Module, options: Options) -> list[Site]:
     sites = []
     for path, module in language_model.named_modules():
         children = dict(module.named_children())
-        if children.keys() & _INPUT_EXPERTS.keys() and not re.search("cross_att|encoder_attn|indexer", path):
+        if children.keys() & _INPUT_EXPERTS.keys() and not re.search("cross_?att|encoder_attn|indexer", path):
             sites += [Site(path, module, name, expert) for name, expert in names.items() if name in children]
     return sites
 
@@ -140,11 +142,15 @@ def _new_expert(site: Site, options: Options, language_model: PreTrainedModel) -
             )
         expert = linear_from(weight.detach().clone(), None if text.bias is None else text.bias.detach().clone())
         return shard_like(expert, style, weight.device_mesh)
+    if isinstance(text, Conv1D):  # GPT-2's linear layer, with its weight transposed
+        text = linear_from(read_weight(text, "weight").detach().T.contiguous(), read_weight(text, "bias").detach())
     # A quantised layer's own tensors don't say what it computes in, but the last norm's do.
     vectors = [weight for weight in language_model.parameters() if weight.dim() == 1 and weight.is_floating_point()]
     like = vectors[-1] if vectors else next(language_model.parameters())
     device = execution_device(text) or next(text.parameters(), like).device
-    return make_expert(text, options.expert_rank, torch.empty(0, dtype=like.dtype, device=device)).train(text.training)
+    return make_expert(text, options.expert_rank, torch.empty(0, dtype=like.dtype, device=device)).train(
+        site.attention.training
+    )
 
 
 def _differs(expert: nn.Module, fresh: nn.Module) -> bool:

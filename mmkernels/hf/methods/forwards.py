@@ -195,7 +195,8 @@ def _run_language_model(
     if options.visual_experts and marks.visual is not None:
         routing = Routing(route(marks.visual), language_model)
         inputs = {**inputs, "routing_plan": routing.plan} if takes_any else inputs
-    cache = cache_of(inputs) if options.frame_positions else None
+    # Continuous batching has a cache of another kind, and takes only text.
+    cache = cache_of(inputs) if options.frame_positions and hasattr(cache_of(inputs), "get_seq_length") else None
     if options.frame_positions:
         soft_tokens = 0 if call.fixed is None else call.fixed.soft_tokens
         shift = positions.position_shift(marks.repeats, inputs.get("position_ids"), cache, soft_tokens)
