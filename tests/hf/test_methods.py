@@ -45,7 +45,7 @@ EXPERT_OF = {
 def hook_experts(stock, model, visual, rank=None):
     """Has each attention projection of the stock model use the patched model's expert on visual tokens."""
     for path, plain in parts(stock)[1].named_modules():
-        for name, layer in plain.named_children() if path.endswith(("attn", "attention")) else ():
+        for name, layer in plain.named_children() if path.endswith(("self_attn", ".attn", "attention")) else ():
             for expert_name in [key for key, names in EXPERT_OF.items() if name in names]:
                 expert = parts(model)[1].get_submodule(f"{path}.{expert_name}")
 
