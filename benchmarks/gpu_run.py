@@ -46,6 +46,7 @@ def run_command(command: list[str], log: Path, deadline: float, **environment: s
 def run_until_done(arguments: list[str], results: Path, log: Path, deadline: float) -> bool:
     """Whether pytest got through all its cases."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "benchmarks.journal", f"--journal={results}", *arguments]
+    command.append("--continue-on-collection-errors")  # a file that can't be imported fails alone
     while time.monotonic() < deadline:
         before = len(journal.read(results))
         code, process = run_command(command, log, deadline)
@@ -92,7 +93,8 @@ class Part(NamedTuple):
 
 
 def _values(part: Part) -> bool:
-    return part.tests("tests/card/test_values.py", shards=min(part.arguments.processes, 6))  # each takes up to 10 GB
+    selection = ["tests/card/test_values.py", "tests/ops/test_tiles.py", "-m", "cuda"]
+    return part.tests(*selection, shards=min(part.arguments.processes, 6))  # the fp64 references take much memory
 
 
 def _models(part: Part) -> bool:

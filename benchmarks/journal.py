@@ -48,6 +48,15 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         _append(path, {"id": "machine", **machine.describe()})
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Iterator[Any]:
+    report = yield
+    if report.failed:
+        entry = {"id": collector.nodeid, "outcome": "failed", "error": report.longreprtext[-3000:]}
+        _append(collector.config.getoption("journal"), entry)
+    return report
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     _append(item.config.getoption("journal"), {"id": item.nodeid, "outcome": "crashed", "process": os.getpid()})
 

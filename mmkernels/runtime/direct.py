@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmkernels.runtime.private_torch import dispatching_to as dispatching_to
-from mmkernels.runtime.private_torch import has_modes as has_modes
 from mmkernels.runtime.private_torch import has_observers, is_lazy_zero
 
 TENSORS = (Tensor, torch.nn.Parameter)

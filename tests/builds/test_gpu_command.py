@@ -20,11 +20,13 @@ def test_hangs(): time.sleep(600)
 
 def test_it_goes_on_and_writes_as_it_goes(tmp_path):
     (tmp_path / "test_cases.py").write_text(CASES)
+    (tmp_path / "test_broken.py").write_text("import absent")
     results, log = tmp_path / "results.jsonl", tmp_path / "log"
     assert gpu_run.run_until_done([str(tmp_path), "-k", "not hangs"], results, log, time.monotonic() + 120)
     entries = [entry for key, entry in journal.read(results).items() if key != "machine"]
-    assert [entry["outcome"] for entry in entries] == ["failed", "crashed", "passed"]
-    assert "the reason" in entries[0]["error"]
+    assert [entry["outcome"] for entry in entries] == ["failed", "failed", "crashed", "passed"]
+    assert "absent" in entries[0]["error"]
+    assert "the reason" in entries[1]["error"]
     assert not gpu_run.run_until_done([str(tmp_path)], results, log, time.monotonic() + 15)
     assert [entry["outcome"] for entry in journal.read(results).values() if "hangs" in entry["id"]] == ["cut off"]
     assert not gpu_run.summarise("cases", results, True)
@@ -57,19 +59,8 @@ def test_the_parts_run_in_order_and_a_failure_stops_none(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_tests_are_collected_with_only_the_gpu_hosts_packages():
-    absent = ["trl", "datasets", "bitsandbytes", "torchao", "av", "num2words", "vllm", "xdist", "build", "kernels"]
+    absent = ["trl", "datasets", "bitsandbytes", "torchao", "av", "num2words", "vllm", "build", "kernels"]
     code = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
-    arguments = [
-        "--collect-only",
-        "-q",
-        "-p",
-        "no:xdist",
-        "-p",
-        "no:xdist.looponfail",
-        "-m",
-        "cuda",
-        "tests",
-        "benchmarks",
-    ]
+    arguments = ["--collect-only", "-q", "-m", "cuda", "tests", "benchmarks"]
     result = subprocess.run([sys.executable, "-c", code, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]

@@ -317,3 +317,10 @@ def test_autocast_adds_no_cast_to_norms_and_biases(function, dtypes, results):
     assert [out.dtype for out in tree_leaves(outputs)] == results
     with pytest.raises(TypeError, match="must have dtype"):
         function(*inputs)
+
+
+def test_a_direct_call_runs_our_kernel_where_a_vendor_has_one():
+    q = empty(1, 2, 64, 128)
+    with torch.no_grad():
+        counts = watch(lambda: mmkernels.prefix_attention(q, q, q))
+    assert (counts.names, counts.launches) == (["attention_forward"], 1)
