@@ -241,6 +241,9 @@ def uses_interface(module: nn.Module) -> bool:
 def check_redirect(module: nn.Module) -> None:
     if not has_stock_forward(module):
         raise Unrecognised("its forward is not transformers' own")
+    names = inspect.unwrap(type(module).forward).__code__.co_names
+    if "getattr" in names and "get_interface" not in names:  # the table has no attributes, so that finds the default
+        raise Unrecognised("its forward always takes eager attention")
     if not _gives_what_sdpa_gives():
         raise Unrecognised("this release of transformers calls SDPA in another way")
 
