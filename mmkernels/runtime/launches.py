@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from mmkernels.runtime import private_torch
+
+_AS_IT_IS = nullcontext()
 
 
 class Variant:
@@ -40,7 +43,7 @@ class Watch:
     def run(self, launcher: Callable[..., None], args: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         previous, thread.watch = thread.watch, self
         try:
-            with private_torch.without_autocast():
+            with private_torch.without_autocast() if private_torch.is_any_autocast_enabled() else _AS_IT_IS:
                 launcher(*args, *outputs)
         finally:
             thread.watch = previous

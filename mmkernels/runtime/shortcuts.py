@@ -178,19 +178,20 @@ class Recording(verify.Gate):
         self._roots.append(tensor)
 
     def _expression(self, value: Any) -> str:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            return self._constant(value)
         if value is None:
             return "None"
-        if type(value) is launches.Stream:
+        if kind is launches.Stream:
             return "stream"
-        if type(value) is tuple:
+        if kind is tuple:
             return f"({''.join([self._expression(item) + ', ' for item in value])})"
         if isinstance(value, Tensor) and (place := self._places.get(id(value))):
             offset = value.data_ptr() - self._roots[place.root].data_ptr()
             return f"p{place.root} + {self._constant(offset)}" if offset else f"p{place.root}"
-        if type(value) not in _CONSTANTS:  # such as a tensor from elsewhere
-            self.depends_on_more()
-            return "None"
-        return self._constant(value)
+        self.depends_on_more()  # such as a tensor from elsewhere
+        return "None"
 
     def _constant(self, value: Any) -> str:
         self._constants.append(value)

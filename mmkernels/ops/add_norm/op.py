@@ -65,7 +65,8 @@ def _check_backward(
 
 
 def _promoted(x: Tensor, other: Tensor) -> Tensor:
-    return x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, other.dtype))
+    dtype = x.dtype if other.dtype is x.dtype else torch.promote_types(x.dtype, other.dtype)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _allocate(x: Tensor, update: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,9 @@ from mmkernels.ops.rope import reference as rope_reference
 from mmkernels.ops.routed import reference
 from mmkernels.ops.routed.arguments import Biases, Projection, split_qkv
 from mmkernels.ops.routed.plan import RoutingPlan, check_plan
+from mmkernels.runtime.casts import autocast_dtype, cast_down
 from mmkernels.runtime.checks import as_int, check_rows, check_tensor
-from mmkernels.runtime.registry import Op, autocast_dtype, cast_down
+from mmkernels.runtime.registry import Op
 
 Norm = Callable[[Tensor], Tensor]
 _QKV = ("q ", "k ", "v ")
