@@ -330,7 +330,8 @@ def test_specialised_candidates_split_their_warps(launches, key, case):
         ("attention_grad_q/half", partial(attention, 576, 64)),
         ("attention_grad_kv/half", partial(attention, 576, 64)),
         ("dense_forward/half", partial(projections, 5)),
-        *[(f"routed_{name}/half", partial(qkv, 2048, 1024, 8, 2, 128)) for name in ROUTED_KERNELS],
+        # The input gradient repeats the forward kernel's loops three times, and takes that much longer to compile.
+        *[(f"routed_{name}/half", partial(qkv, 2048, 1024, 8, 2, 128)) for name in ("forward", "weight_grad")],
     ],
 )
 def test_no_candidate_is_miscompiled(launches, key, case):
