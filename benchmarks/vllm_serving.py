@@ -19,9 +19,10 @@ import mmkernels
 from benchmarks import machine
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-WINDOW, SIDE, REQUESTS, NEW_TOKENS, CACHE_BYTES = 2, 1024, 4, 16, 2**30
+WINDOW, SIDE, REQUESTS, NEW_TOKENS, CACHE_BYTES = 2, 512, 8, 16, 2**30
 ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_WAIT_POLICY": "passive",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -35,8 +36,10 @@ def measure(path: str) -> dict[str, float]:
     llm = LLM(
         path,
         enforce_eager=machine.DEVICE == "cpu",
-        max_model_len=1024,
-        max_num_batched_tokens=2048,
+        dtype="float32" if machine.DEVICE == "cpu" else "bfloat16",
+        max_model_len=256,
+        max_num_batched_tokens=1024,
+        max_num_seqs=REQUESTS,
         block_size=32,
         kv_cache_memory_bytes=CACHE_BYTES,
         mm_processor_kwargs={"size": {"longest_edge": SIDE}},

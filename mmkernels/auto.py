@@ -19,8 +19,16 @@ class _Loader:
         """transformers calls this so that saving copies the class's source file. A patched model writes its stub."""
 
 
-class Model(_Loader):
+class Model(_Loader, PreTrainedModel):
     """Gives instances of the stock class, patched."""
+
+    @classmethod
+    def is_backend_compatible(cls) -> bool:
+        """vLLM asks this before it rebuilds a model from transformers' classes, which would drop the methods."""
+        raise ValueError(
+            "vLLM runs a checkpoint changed by mmkernels.patch only through the plug-in, which takes LLaVA, Idefics3, "
+            "SmolVLM, Qwen2.5-VL and Qwen3-VL; serve others with `transformers serve --trust-remote-code`"
+        )
 
     @classmethod
     def from_pretrained(cls, path: Location, **kwargs: Any) -> Any:

@@ -53,6 +53,12 @@ def test_settings_that_would_go_round_a_method_are_refused(settings, message, ch
         vllm.EngineArgs(str(checkpoint[0]), **settings).create_engine_config()
 
 
+def test_a_family_without_a_plug_in_model_is_refused(tmp_path):
+    save(tmp_path, "internvl", visual_experts=True)
+    with pytest.raises(ValueError, match="transformers serve"):
+        vllm.EngineArgs(str(tmp_path), trust_remote_code=True).create_engine_config()
+
+
 def test_registering_loads_no_model_code():
     script = (
         "import sys, vllm.plugins; vllm.plugins.load_general_plugins(); "
