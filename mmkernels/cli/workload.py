@@ -84,6 +84,7 @@ def _config(name: str) -> tuple["PreTrainedConfig", "Options"]:
 
 def load(arguments: argparse.Namespace) -> tuple["PreTrainedModel", Any]:
     """The stock model on its device, and its processor, which is None if there is none."""
+    from mmkernels.hf.core.private_transformers import with_new_weights
     from mmkernels.hf.loading import load_processor, model_class
 
     config, device = _config(arguments.model)[0], arguments.device
@@ -94,7 +95,7 @@ def load(arguments: argparse.Namespace) -> tuple["PreTrainedModel", Any]:
     if arguments.random_weights:
         torch.manual_seed(0)
         with device:
-            model = model_class(config)._from_config(config, **options)
+            model = with_new_weights(model_class(config), config, **options)
     else:
         model = model_class(config).from_pretrained(arguments.model, config=config, **options).to(device)
     images: Any = getattr(processor, "image_processor", None)

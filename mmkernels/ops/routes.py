@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 
 from mmkernels.ops import tiles
 from mmkernels.runtime import backends, gpu, tuning
-from mmkernels.runtime.registry import autocast_dtype
+from mmkernels.runtime.casts import autocast_dtype
 
 
 class Question(NamedTuple):

@@ -152,3 +152,8 @@ def dispatching_to(mode: object) -> Iterator[None]:
 
 
 is_lazy_zero: Callable[[Tensor], bool] = getattr(Tensor, "_is_zerotensor", lambda tensor: False)
+
+
+def count_edits(tensor: Tensor) -> int:
+    """How often the tensor was changed in place. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version

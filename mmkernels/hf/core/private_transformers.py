@@ -25,6 +25,11 @@ def is_recording_outputs() -> bool:
     return collector is None or bool(collector.get())
 
 
+def with_new_weights(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: object) -> PreTrainedModel:
+    """What an Auto class's `from_config` does, for a concrete class."""
+    return kind._from_config(config, **options)
+
+
 def source_name(config: PreTrainedConfig) -> str:
     """The name or folder from which other libraries would load the model again."""
     return getattr(config, "_name_or_path", "")

@@ -139,7 +139,7 @@ class Probe:
 
         members = {"__getattribute__": read, "__setattr__": write, "__module__": self.kind.__module__}
         stand_in: nn.Module = object.__new__(type(self.kind.__name__, (self.kind,), members))
-        settings = {name: value for name, value in vars(module).items() if name not in ("forward", "_hf_hook")}
+        settings = {name: value for name, value in vars(module).items() if name != "forward"}
         vars(stand_in).update(settings, **copy.deepcopy(vars(nn.Module())))
         for name, weight in module._parameters.items():
             vector = self.randn(*weight.shape) if weight is not None and weight.dim() <= 1 else None

@@ -8,7 +8,8 @@ from torch import Tensor
 from mmkernels.ops.activation.op import activate, activation_grads
 from mmkernels.ops.dense.op import linear, linear_grads
 from mmkernels.runtime import backends
-from mmkernels.runtime.registry import autocast_dtype, cast_down, reference_grads
+from mmkernels.runtime.casts import autocast_dtype, cast_down
+from mmkernels.runtime.registry import reference_grads
 
 
 def _compose(x: Tensor, bias: Any, up: Any, kind: str, weight: Tensor, out_bias: Tensor | None) -> Tensor:

@@ -15,12 +15,12 @@ from mmkernels.ops import routes
 from mmkernels.ops.routed.arguments import Biases, Projection
 from mmkernels.ops.routed.op import Norm, finish_qkv, routed_linear, routed_qkv
 from mmkernels.ops.routed.plan import RoutingPlan, check_plan
-from mmkernels.runtime.private_torch import has_modes
-from mmkernels.runtime.registry import autocast_dtype
+from mmkernels.runtime.casts import autocast_dtype
+from mmkernels.runtime.private_torch import count_edits, has_modes
 
 Runs = tuple[int, ...]  # lengths: of text, of visual tokens, of text again, and so on
 
-_read_plans = WeakIdKeyDictionary()  # a plan's order -> its runs
+_read_plans = WeakIdKeyDictionary()  # a plan's order -> its number of edits, and its runs then
 
 
 def runs_of(visual_mask: Tensor) -> Runs:
@@ -52,8 +52,10 @@ def _winning_runs(x: Tensor, plan: RoutingPlan | None, weights: Sequence[Tensor]
     if not most or has_modes() or torch.cuda.is_current_stream_capturing():
         return None
     check_plan(x, *plan)
-    if (runs := _read_plans.get(plan.order)) is None:
-        runs = _read_plans[plan.order] = runs_of(plan.visual_mask)
+    edits = count_edits(plan.order)
+    if (known := _read_plans.get(plan.order)) is None or known[0] != edits:
+        known = _read_plans[plan.order] = edits, runs_of(plan.visual_mask)
+    runs = known[1]
     return runs if len(runs) <= most else None
 
 
