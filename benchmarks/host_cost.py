@@ -64,9 +64,10 @@ def on_gpu(make: Callable[[], Any], dtype: torch.dtype, **options: Any) -> list[
 def make_tower(name: str) -> Any:
     config = TOWERS[name]()
     if name == "Qwen2.5-VL tower":
-        return hf.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config(config)
-    tower = hf.AutoModel.from_config(config)
-    if name == "Qwen3-VL tower":  # without cuDNN, its Conv3d would be a launch for each patch
+        tower = hf.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel(config)
+    else:
+        tower = hf.AutoModel.from_config(config)
+    if "Qwen" in name:  # without cuDNN, its Conv3d would be a launch for each patch
         tower.patch_embed = torch.nn.Linear(tower.patch_embed.proj.weight[0].numel(), config.hidden_size)
     return tower
 

@@ -37,7 +37,7 @@ def fast_linear(layer: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tens
     own = layer._parameters  # a third of the cost of attribute access, which pays for this extra call when decoding
     weight = own.get("weight")
     if type(weight) is nn.Parameter and "bias" in own and has_torch_forward(layer):
-        return linear(input, weight, own["bias"])
+        return (linear if input.is_cpu else nn.functional.linear)(input, weight, own["bias"])
     return stock(input)
 
 

@@ -221,9 +221,12 @@ def test_experts_add_one_python_call_a_layer_to_a_decode_step():
         mmkernels.patch(model, processor, merge_window=2, **options)
         cache, calls = cache_of(model(**encode(processor, QUESTION), use_cache=True)), []
         model(input_ids=torch.tensor([[77]]), past_key_values=cache)
+        gc.collect()
+        gc.disable()  # a collection would run the finalisers of earlier tests
         sys.setprofile(lambda frame, event, _: calls.append(event == "call"))
         model(input_ids=torch.tensor([[77]]), past_key_values=cache)
         sys.setprofile(None)
+        gc.enable()
         return sum(calls)
 
     assert count_calls(visual_experts=True) <= count_calls() + 2

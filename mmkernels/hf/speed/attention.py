@@ -113,11 +113,16 @@ def tower_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale:
     return out
 
 
+def _has_decoder_kernel(x: Tensor, tokens: int) -> bool:
+    is_short = tokens < _FEW_TOKENS and x.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and not is_short and gemm.kernels_lead()
+
+
 def _decoder_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor | None:
     """Any other attention. Only a CPU has a kernel for it."""
-    if not q.is_cpu or not gemm.kernels_lead() or (q.dtype is torch.float32 and q.shape[2] < _FEW_TOKENS):
+    if not _has_decoder_kernel(q, q.shape[2]):
         return None
     if not supports_head_dim(q.shape[3]) or not (mask is None or _is_boolean(mask, q, k)):
         return None
@@ -204,10 +209,13 @@ def _view_class(kind: type[nn.Module], name: str) -> type[nn.Module]:
 
 
 def _may_gain(module: nn.Module, name: str, x: object) -> bool:
-    """On a GPU a causal model always stays with SDPA, so it is spared the view."""
+    """Spares the view to a causal model that is sure to stay with SDPA, as in most decoding."""
     if not isinstance(x, Tensor):
         return False
-    return (x.is_cpu or name == PACKED or not getattr(module, "is_causal", False)) and is_stock_sdpa(module)
+    is_causal = getattr(module, "is_causal", False) and x.dim() == 3
+    if is_causal and name != PACKED and not _has_decoder_kernel(x, x.shape[1]):
+        return False
+    return is_stock_sdpa(module)
 
 
 @pass_through

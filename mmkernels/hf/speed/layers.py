@@ -118,6 +118,9 @@ def loop_forward(
 ) -> Any:
     if torch.compiler.is_compiling() or not still_holds(owner, checked):
         return stock(*args, **kwargs)
+    x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    if x is None or not backends.use_kernels(x):
+        return stock(*args, **kwargs)
     outer, _handover.next_norms = _handover.next_norms, _next_norms(getattr(owner, name))
     try:
         return stock(*args, **kwargs)

@@ -90,9 +90,12 @@ def _lean(module: nn.Module, wiring: Wiring, x: Tensor, named: dict[str, Any]) -
 
 
 def forward(module: nn.Module, stock: Callable[..., Any], wiring: Wiring, /, *args: Any, **kwargs: Any) -> Any:
+    x = args[0] if args else kwargs["hidden_states"]
+    if not backends.use_kernels(x):
+        return stock(*args, **kwargs)
     named = {**dict(zip(("hidden_states", wiring.arguments[0]), args, strict=False)), **kwargs}
-    x = named.pop("hidden_states")
-    if len(args) <= 2 and backends.use_kernels(x) and _is_as_checked(module, wiring) and _takes(wiring, x, named):
+    del named["hidden_states"]
+    if len(args) <= 2 and _is_as_checked(module, wiring) and _takes(wiring, x, named):
         return _lean(module, wiring, x, named)
     return redirected_forward(module, stock, PACKED if len(wiring.projections) == 1 else PLAIN, *args, **kwargs)
 
