@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 NATIVE := $(shell find csrc tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+LONG_INTERPRETED := $(foreach op,attention routed,'tests/gpu/test_interpreter.py::test_gpu_kernels_without_a_gpu[tests/ops/test_$(op).py]')
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-oldest test-vllm test-all lint format bench gpu
@@ -34,8 +35,9 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python $(PYTEST) $(ARGS)
 
+# The longest tests come first, so that both processes end together.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) tests/ops tests/hf tests/gpu -m 'not slow and not download' -k 'not compile_adds and not other_chips and not test_safety'
+	.venv-oldest/bin/python $(PYTEST) tests/gpu tests/ops tests/hf -m 'not slow and not download' -k 'not compile_adds and not other_chips and not test_safety' $(addprefix --deselect=,$(LONG_INTERPRETED))
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest -q tests/vllm
@@ -43,6 +45,7 @@ test-vllm: .venv-vllm/installed
 # One process, since these take much memory.
 test-all: test test-oldest test-vllm
 	$(BIN)/python -m pytest -q -m slow
+	.venv-oldest/bin/python $(PYTEST) $(LONG_INTERPRETED)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,13 +2,14 @@
 
 import copy
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers import CONFIG_NAME, AutoConfig, PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 import mmkernels.training.model  # noqa: F401 (registers the reference model)
 from mmkernels.hf import loading, patch
 from mmkernels.hf.checkpoint import Location, take_options
+from mmkernels.hf.core.private_transformers import with_new_weights
 from mmkernels.hf.families import family_for
 from mmkernels.hf.processing import placeholders
 
@@ -46,9 +47,18 @@ class Model(_Loader, PreTrainedModel):
     def _from_config(cls, config: PreTrainedConfig, **kwargs: Any) -> PreTrainedModel:
         config = copy.deepcopy(config)
         options = take_options(config)
-        model = loading.model_class(config)._from_config(config, **kwargs)
+        model = with_new_weights(loading.model_class(config), config, **kwargs)
         patch(model, **asdict(options))
         return model
+
+
+class _Absent:
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError("config_class")
+
+
+# It serves every config. transformers 5.17 refuses a model whose `config_class` is anything but the checkpoint's.
+Model.config_class = _Absent()
 
 
 class Processor(_Loader):

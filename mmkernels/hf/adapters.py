@@ -112,6 +112,20 @@ def _check_same_methods(wanted: Options, found: Options) -> None:
         )
 
 
+def load_whole(model: PreTrainedModel, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """transformers' `load_adapter` only logs the weights that it can't place, as 5.17 can't `modules_to_save`."""
+    before = set(getattr(model, "peft_config", ()))
+    info = stock(*args, **kwargs)
+    if missing := sorted(getattr(info, "missing_keys", ())):
+        if added := sorted(set(model.peft_config) - before):
+            model.delete_adapter(added)
+        raise ValueError(
+            f"transformers' load_adapter left {len(missing)} of the adapter's weights unloaded, such as {missing[0]}; "
+            "load the adapter with mmkernels.from_pretrained"
+        )
+    return info
+
+
 def _dequantise_new_weights(model: PreTrainedModel) -> None:
     """torchao's `quantize_` takes every linear layer, and its weights get no gradient."""
     for name, weight in list(model.named_parameters()):

@@ -18,6 +18,7 @@ def install(model: PreTrainedModel) -> None:
     """Make every way of saving a patched model keep its options."""
     override(model, "save_pretrained", _save_model)
     if _options(model).methods:
+        override(model, "load_adapter", adapters.load_whole)
         for part in {model.base_model, model.get_decoder()} - {model}:
             if isinstance(part, PreTrainedModel):
                 override(part, "save_pretrained", _refuse_part, _options(model).methods)

@@ -75,8 +75,14 @@ def test_every_way_of_loading_is_whole_or_refused(config, options, wrap_first, b
     alike, _ = mmkernels.from_pretrained(base)
     mmkernels.patch(alike, **options)
     assert_same(logits(peft.PeftModel.from_pretrained(copy.deepcopy(alike), path), processor), expected)
-    alike.load_adapter(path)
-    assert_same(logits(alike, processor), expected)
+    if config.modules_to_save and hf.__version__.startswith("5.17."):  # which would drop those weights
+        before = logits(alike, processor)
+        with pytest.raises(ValueError, match="weights unloaded"):
+            alike.load_adapter(path)
+        assert_same(logits(alike, processor), before)
+    else:
+        alike.load_adapter(path)
+        assert_same(logits(alike, processor), expected)
 
     for load in (
         lambda: peft.PeftModel.from_pretrained(build("llava")[0], path),

@@ -41,7 +41,7 @@ _handover = _Handover()
 def _norm_weights(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
     """None if the norm must be called."""
     weights = plain_weights(norm, nn.LayerNorm)
-    fits = weights is not None and weights[0].dtype is x.dtype and weights[0].dim() == 1
+    fits = weights is not None and weights[0].dtype is x.dtype and weights[0].shape == x.shape[-1:]
     return weights if fits and weights[0].get_device() == x.get_device() else None  # type: ignore[index]
 
 

@@ -91,7 +91,7 @@ class Plan:
     def finish(self, weights: list[Any], x: Tensor, attended: Tensor, next_norm: Any) -> tuple[Tensor, Tensor | None]:
         """The layer's output and, if that could be fused, `next_norm` of it."""
         next_weights = None if next_norm is None else plain_weights(next_norm, nn.LayerNorm)
-        if next_weights is None or next_weights[0].dtype is not x.dtype:
+        if next_weights is None or next_weights[0].dtype is not x.dtype or next_weights[0].shape != x.shape[-1:]:
             return layer_tail(x, attended, (*weights[: self.tail_count], *_NO_WEIGHTS), self.settings, 0.0)
         return layer_tail(x, attended, (*weights[: self.tail_count], *next_weights), self.settings, next_norm.eps)
 
