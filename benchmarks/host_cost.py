@@ -17,6 +17,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+os.environ["MMKERNELS_BENCH_DEVICE"] = "cpu"  # what is measured, and what the result names
 os.environ["MMKERNELS_VERIFY"] = "0"  # kernels that do nothing would fail their first-use check
 
 import torch

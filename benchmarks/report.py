@@ -187,7 +187,8 @@ def host_cost_section(result: Entry) -> Iterator[str]:
     yield (
         "## The host's time on the null GPU\n\n`python -m tests.null_gpu -m benchmarks.host_cost`: a default `patch`'s "
         "time over stock's, so **below 1x is better**. The kernels do nothing, so these are no GPU figures. A cell is "
-        "the range of the medians of its cases: 1, 4 and 16 views, or a prefill and a decode step. "
+        "the range of the medians of its cases: 1, 4 and 16 views, or a prefill and a decode step. Qwen's patch "
+        "embedding is a linear layer on both sides. "
         f"{machine_line(result['machine'])}."
     )
     columns = list(product((False, True), (False, True)))
