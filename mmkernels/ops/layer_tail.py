@@ -19,8 +19,8 @@ from mmkernels.ops.add_norm.op import _add_norm, add_norm_grads
 from mmkernels.ops.dense.op import linear
 from mmkernels.runtime.casts import autocast_dtype
 
-# Elements of a layer's input: 7 views of ViT-L/14-336. By their arithmetic, smaller layers take an H100 less time than
-# the host needs to launch them.
+# Elements of a layer's input: 7 views of ViT-L/14-336. Smaller layers are taken to wait for the host. That follows from
+# their arithmetic, and was not measured on a GPU.
 HOST_BOUND = 2**22
 
 
