@@ -28,8 +28,6 @@ from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.runtime import backends, gemm
 from mmkernels.runtime.private_torch import pass_through
 
-AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
-
 
 class _SdpaAlias(str):
     """Looks our function up, but also equals "sdpa", so that code which branches on the name takes SDPA's branch."""
@@ -233,11 +231,6 @@ def config_for(module: nn.Module) -> object:
     if not torch.compiler.is_compiling() and is_stock_sdpa(module) and is_overridden_by(module, redirected_forward):
         return _RedirectedConfig(module.config, PLAIN)
     return module.config
-
-
-def interface(module: nn.Module, eager: AttentionFunction) -> AttentionFunction:
-    """The attention function for a forward that takes the place of this module's own."""
-    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(config_for(module)), eager)
 
 
 def uses_interface(module: nn.Module) -> bool:
