@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mmkernels
-from mmkernels.runtime import native
+from mmkernels.runtime import gemm, native, tuning
 from tests import null_gpu
 from tests.support.accuracy import BackEnd
 
@@ -39,6 +39,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cpu_products(request, monkeypatch):
+    """CPU products take the kernel on any machine, whatever was tuned there, unless a test is about that choice."""
+    if not getattr(request.module, "CHOOSES_PRODUCTS", False):
+        monkeypatch.setattr(gemm, "is_shipped_machine", lambda: True)
+        monkeypatch.setattr(tuning, "cpu_routes", list)
+    monkeypatch.setattr(gemm, "_by_threads", {})
 
 
 @pytest.fixture(params=range(6 if INTERPRETED else 20))

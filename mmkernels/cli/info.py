@@ -6,7 +6,7 @@ from importlib import metadata
 import torch
 
 from mmkernels import __version__
-from mmkernels.runtime import backends, gemm, gpu, native, tuning
+from mmkernels.runtime import backends, cpu, gemm, gpu, native, tuning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +27,10 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"CPU: reference, because {obstacle}")
     else:
         runnable = ", ".join(native.instruction_sets())
-        print(f"CPU: {native.instruction_set} kernels on {torch.get_num_threads()} threads (this CPU runs {runnable})")
-    for dtype in backends.KERNEL_DTYPES:
-        print(f"CPU linear layers in {dtype}: {gemm.describe(dtype)}")
+        threads = torch.get_num_threads()
+        print(f"CPU: {native.instruction_set} kernels on {threads} threads ({cpu.name()} runs {runnable})")
+        for dtype in backends.KERNEL_DTYPES:
+            print(f"CPU linear layers in {dtype}: {gemm.describe(dtype)}")
     if not torch.cuda.is_available():
         print(f"GPU: none, because {backends.obstacle(torch.device('cuda')) or 'torch finds no CUDA device'}")
     for index in range(torch.cuda.device_count()):

@@ -1,11 +1,11 @@
-"""Race our kernels' candidates, the vendor's kernels and graph replay on this GPU, and store the winners."""
+"""Race our kernels' candidates, the vendor's kernels and graph replay on this GPU or CPU, and store the winners."""
 
 import argparse
 from pathlib import Path
 
 import mmkernels
 from mmkernels.cli import common, workload
-from mmkernels.ops.races import cases, tuner
+from mmkernels.ops.races import cases, products, tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +32,12 @@ def _tune_common_shapes(arguments: argparse.Namespace) -> tuner.TuningReport:
     for name, default in vars(defaults.parse_args([])).items():
         if getattr(arguments, name) != default:
             raise ValueError(f"--{name.replace('_', '-')} needs a MODEL")
-    device = arguments.device
-    races = tuner.list_races(cases.COMMON, device, not arguments.no_training, general=True)
-    return tuner.run(tuner.select(races, arguments.only), device, arguments.output or tuner.table_path(device))
+    device, backward = arguments.device, not arguments.no_training
+    path = arguments.output or tuner.table_path(device)
+    if device.type == "cpu":
+        return products.run(tuner.select(products.common_races(backward), arguments.only), path)
+    races = tuner.list_races(cases.COMMON, device, backward, general=True)
+    return tuner.run(tuner.select(races, arguments.only), device, path)
 
 
 def _tune_model(arguments: argparse.Namespace) -> tuner.TuningReport:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -17,9 +17,9 @@ from mmkernels.hf.core.parts import find_tower
 from mmkernels.hf.core.state import state_of
 from mmkernels.hf.patching import patch, unpatch
 from mmkernels.ops import routes
-from mmkernels.ops.races import shapes, tuner
+from mmkernels.ops.races import products, shapes, tuner
 from mmkernels.ops.races.tuner import Outcome, TuningReport
-from mmkernels.runtime import tuning
+from mmkernels.runtime import cpu, tuning
 from mmkernels.runtime.private_torch import tree_flatten
 
 Inputs = Mapping[str, object]
@@ -35,11 +35,12 @@ def tune(
     output: str | PathLike[str] | None = None,
     progress: bool = True,
 ) -> TuningReport:
-    """Race our kernels' candidates, the vendor's kernels and graph replay at this model's shapes, on its GPU.
+    """Race our kernels' candidates, the vendor's kernels and graph replay at this model's shapes, on its device.
 
-    The winners are stored for this kind of card and these versions of torch and Triton, and serve every patched model
-    from then on. The model, its gradients and the random state are left as they were. Call it under the autocast that
-    you run the model in. In a process group all ranks must call it: rank 0 measures, and all store its winners.
+    On a CPU, the race is our matrix products against torch's. The winners are stored for this kind of card, or of CPU
+    and its thread count, and these versions of torch and Triton. They serve every patched model from then on. The
+    model, its gradients and the random state are left as they were. Call it under the autocast that you run the model
+    in. In a process group all ranks must call it: rank 0 measures, and all store its winners.
 
     Args:
         model: patched or not. Patch it first if it is to have a method, since those change the shapes.
@@ -65,23 +66,41 @@ def tune(
     path = tuner.table_path(device) if output is None else Path(output)
 
     with _untouched(model, devices), _patched(model) as patched:
-        races = tuner.list_races(shapes.learn(forwards), device, backward)
-        with_towers = [part for part in patched if find_tower(part) is not None]
-        replays = bool(with_towers) and "replay".startswith(only[: len("replay")])
-        chosen = [race for race in races if race.key.startswith(only)] if replays else tuner.select(races, only)
-        report = _from_rank_zero(partial(tuner.run, chosen, device, path, progress), device, path)
-        if replays:
-            with tuning.trying(report.winners), _with_graphs(with_towers):  # on every rank, as a model may communicate
-                outcomes = [each for forward in forwards for each in _race_replay(forward) if each.key.startswith(only)]
-            report.outcomes += _from_rank_zero(partial(TuningReport, path, outcomes), device, path).outcomes
+        if device.type == "cpu":
+            races = tuner.select(products.learn_races(forwards, backward), only)
+            report = _from_rank_zero(partial(products.run, races, path, progress), device, path)
+        else:
+            report = _tune_gpu(forwards, patched, device, path, backward, only, progress)
     if not report.outcomes:
         report.notes.append("there is nothing to tune: this input reaches no kernel that has candidates or a rival")
     return report
 
 
+def _tune_gpu(
+    forwards: Sequence[Callable[[], object]],
+    patched: Sequence[PreTrainedModel],
+    device: torch.device,
+    path: Path,
+    backward: bool,
+    only: str,
+    progress: bool,
+) -> TuningReport:
+    races = tuner.list_races(shapes.learn(forwards), device, backward)
+    with_towers = [part for part in patched if find_tower(part) is not None]
+    replays = bool(with_towers) and "replay".startswith(only[: len("replay")])
+    chosen = [race for race in races if race.key.startswith(only)] if replays else tuner.select(races, only)
+    report = _from_rank_zero(partial(tuner.run, chosen, device, path, progress), device, path)
+    if replays:
+        with tuning.trying(report.winners), _with_graphs(with_towers):  # on every rank, as a model may communicate
+            outcomes = [each for forward in forwards for each in _race_replay(forward) if each.key.startswith(only)]
+        report.outcomes += _from_rank_zero(partial(TuningReport, path, outcomes), device, path).outcomes
+    return report
+
+
 def _from_rank_zero(measure: Callable[[], TuningReport], device: torch.device, path: Path) -> TuningReport:
-    """Every rank with rank 0's kind of card stores its winners, so that they all take the same kernels."""
-    card, is_grouped = tuning.card_name(device), dist.is_available() and dist.is_initialized()
+    """Every rank with rank 0's kind of card or CPU stores its winners, so that they all take the same kernels."""
+    card = cpu.name() if device.type == "cpu" else tuning.card_name(device)
+    is_grouped = dist.is_available() and dist.is_initialized()
     result: TuningReport | Exception | None = None
     if not is_grouped or dist.get_rank() == 0:
         try:
@@ -90,7 +109,7 @@ def _from_rank_zero(measure: Callable[[], TuningReport], device: torch.device, p
             result = error
     measured_on = card
     if is_grouped:
-        with torch.cuda.device(device):
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             dist.broadcast_object_list(message := [result, card], src=0)
         result, measured_on = message  # type: ignore[assignment]
     if isinstance(result, Exception):

@@ -1,44 +1,155 @@
-"""The fastest CPU matrix product for this machine: the kernel in csrc/cpu/project.cpp, or torch's."""
+"""Whether a CPU matrix product runs on the kernel in csrc/cpu/project.cpp, or on torch's GEMM.
 
-from collections.abc import Sequence
+It stays with torch unless a measurement says otherwise: the tuner's, for this CPU and thread count, or the one that
+mmkernels ships, which holds for Zen 3 to 5 on up to two threads.
+
+A key is ``cpu_linear/dtype/threads/rows/weights``, and ``cpu_linear_grad/...`` where the weight is read transposed.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from mmkernels.runtime import native
+from mmkernels.runtime import cpu, gpu, native, tuning
 
 NATIVE_DTYPES = {torch.float32}
 if torch.backends.mkldnn.is_available():
     NATIVE_DTYPES |= {torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else set()
     NATIVE_DTYPES |= {torch.float16} if torch.ops.mkldnn._is_mkldnn_fp16_supported() else set()
 FEW_ROWS = 4  # up to here, reading the weight once is all that counts
-SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all that counts
-_IS_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker has that extension
-_BELOW_ONEDNN_CALL = 2**22  # the kernel is done with this many in about the time that a call to oneDNN takes
-_MANY_ROWS = 600  # from here on, torch's fp32 GEMM is a few percent ahead of the AVX2 kernel
+ROW_CLASSES = (1, FEW_ROWS, 16, 64, 256, 1024)  # each ends a class, but the last has no end
+MEASURED_THREADS = 2
+
+
+class Product(NamedTuple):
+    """``[rows, depth]`` times a ``[width, depth]`` weight."""
+
+    rows: int
+    depth: int
+    width: int
+    dtype: torch.dtype
+    is_transposed: bool = False  # the weight's columns are dense, as in backward
+
+    def class_key(self) -> str:
+        """Stands for weights of every size."""
+        return _class_key(self.rows, self.dtype, self.is_transposed)
+
+    def key(self) -> str:
+        return f"{self.class_key()}/weights{gpu.power_of_two(self.depth * self.width)}"
+
+
+def _class_key(rows: int, dtype: torch.dtype, is_transposed: bool) -> str:
+    row_class = next((most for most in ROW_CLASSES if rows <= most), ROW_CLASSES[-1])
+    route = "cpu_linear_grad" if is_transposed else "cpu_linear"
+    return f"{route}/{str(dtype).removeprefix('torch.')}/threads{torch.get_num_threads()}/rows{row_class}"
+
+
+def is_shipped_machine() -> bool:
+    """Whether the shipped measurement, by which the kernel is level with torch's GEMM or ahead, holds here."""
+    has_simd = native.instruction_set not in (None, "portable")
+    return has_simd and torch.get_num_threads() <= MEASURED_THREADS and cpu.is_zen_3_to_5()
+
+
+class _Choices:
+    """What holds for one thread count, until the tables change."""
+
+    def __init__(self) -> None:
+        self.generation, self.default = tuning.generation, is_shipped_machine()
+        self.tables = tuning.cpu_routes()
+        self.tuned = {
+            key: not entry["library"]
+            for entries in reversed(self.tables)
+            for key, entry in entries.items()
+            if f"threads{torch.get_num_threads()}" in key.split("/")
+        }
+        on_many_rows = [ours for key, ours in self.tuned.items() if _is_bound_by_arithmetic(key)]
+        self.leads = self.default or (bool(on_many_rows) and all(on_many_rows))
+        self.answers: dict[object, bool] = {}
+
+    def answer(self, question: object, key: str) -> bool:
+        if len(self.answers) > _MAX_REMEMBERED:
+            self.answers.clear()
+        entry = tuning.find(self.tables, key)
+        ours = self.answers[question] = self.default if entry is None else not entry["library"]
+        return ours
+
+
+_by_threads: dict[int, _Choices] = {}
+_listeners: list[list[Product]] = []
+_MAX_REMEMBERED = 4096
+
+
+def _is_bound_by_arithmetic(key: str) -> bool:
+    return key.startswith("cpu_linear/") and any(f"rows{rows}" in key.split("/") for rows in ROW_CLASSES[3:])
+
+
+def _choices() -> _Choices:
+    choices = _by_threads.get(threads := torch.get_num_threads())
+    if choices is None or choices.generation != tuning.generation:
+        choices = _by_threads[threads] = _Choices()
+    return choices
 
 
 def kernels_lead() -> bool:
-    """Whether this is a kind of CPU on which the kernels were measured level with the best library, or ahead. Intel's
-    AVX-512 CPUs are left to MKL and AMX."""
-    build = native.instruction_set
-    return build == "avx2" or (_IS_AMD and build != "portable")
+    """Whether the kernel was measured level with torch's GEMM, or ahead, where arithmetic is the limit."""
+    return _choices().leads
 
 
-def takes_kernel(rows: int, weight_size: int) -> bool:
-    """Elsewhere the kernel gets only what is not bound by arithmetic."""
-    if kernels_lead() or torch.compiler.is_compiling():  # where a test of sizes would cost a recompile
+def serves_few_rows(dtype: torch.dtype) -> bool:
+    """Whether the kernel takes a decode step's products: one row, and weights that come from memory."""
+    choices = _choices()
+    ours = choices.answers.get(dtype)
+    return choices.answer(dtype, _class_key(1, dtype, False)) if ours is None else ours
+
+
+# What torch.compiler.assume_constant_result does, without loading the compiler. It guards the thread count itself.
+vars(kernels_lead)["_dynamo_marked_constant"] = vars(serves_few_rows)["_dynamo_marked_constant"] = True
+
+
+def takes_kernel(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
+    """For ``[rows, K]`` times `weight`, which is ``[N, K]``, in `dtype`."""
+    if is_compiling():  # where a test of sizes would cost a recompile
         return kernels_lead()
-    if native.instruction_set == "portable":
-        return rows * weight_size < SMALL_WORK
-    return rows <= FEW_ROWS or rows * weight_size < _BELOW_ONEDNN_CALL
+    choices = _choices()
+    if not (choices.tables or _listeners):
+        return choices.default
+    question = rows, weight.shape[1], weight.shape[0], dtype, weight.stride(1) != 1
+    for products in _listeners:
+        products.append(Product(*question))
+    ours = choices.answers.get(question)
+    return choices.answer(question, Product(*question).key()) if ours is None else ours
+
+
+@contextmanager
+def listen() -> Iterator[list[Product]]:
+    """Collect the products that any thread asks about in eager mode."""
+    products: list[Product] = []
+    _listeners.append(products)
+    try:
+        yield products
+    finally:
+        _listeners[:] = [other for other in _listeners if other is not products]
 
 
 def describe(dtype: torch.dtype) -> str:
-    if kernels_lead():
-        shares = native.instruction_set == "avx2" and dtype == torch.float32
-        return "mmkernels' kernel" + ", and torch's GEMM on many rows" * shares
-    return "torch's GEMM" + " in fp32, since this CPU has no instructions for that type" * (dtype not in NATIVE_DTYPES)
+    """What runs the products of this type, and why."""
+    choices, threads = _choices(), torch.get_num_threads()
+    library = "torch's GEMM" + " in fp32" * (dtype not in NATIVE_DTYPES)
+    default = "mmkernels' kernel" if choices.default else library
+    on_threads = f"on {threads} thread{'s' * (threads > 1)}"
+    tuned = [ours for key, ours in choices.tuned.items() if str(dtype).removeprefix("torch.") in key.split("/")]
+    if tuned:
+        return (
+            f"mmkernels' kernel in {sum(tuned)} and {library} in {len(tuned) - sum(tuned)} of the classes of shape "
+            f"that were tuned {on_threads} ({tuning.cpu_path()}); {default} in any other"
+        )
+    if choices.default:
+        return f"{default}, as measured on Zen 3 to 5 with up to {MEASURED_THREADS} threads"
+    return f"{default}, since nothing was measured for this CPU {on_threads}; `mmkernels tune` does that"
 
 
 def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
@@ -54,8 +165,7 @@ def library_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
     """Fills each contiguous output with one linear layer of `x`. All have one dtype."""
     count = x.numel() // x.shape[-1]
-    is_behind = count > _MANY_ROWS and native.instruction_set == "avx2" and x.dtype is torch.float32
-    if takes_kernel(count, weights[0].numel()) and not is_behind:
+    if takes_kernel(count, weights[0], x.dtype):
         return native.call("project", x, None, None, weights, biases, None, None, False, outputs)
     rows = x.reshape(count, -1).to(product_dtype(x.dtype, count))
     for weight, bias, output in zip(weights, biases, outputs, strict=True):

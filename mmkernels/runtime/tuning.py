@@ -2,6 +2,7 @@
 
 A key is ``kernel/arithmetic/class/...``; a shorter key stands for all that begin with it. The first table that has an
 answer gives it: this card's own, the user's for the architecture, the shipped one for it, and the generic one.
+A CPU has only its own table; see `gemm`.
 """
 
 import json
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from mmkernels.runtime import cpu, native
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("tables")
@@ -34,10 +37,19 @@ def card_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else ""
 
 
+def _own_folder() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return Path(os.environ.get("MMKERNELS_TABLES") or caches / "mmkernels")
+
+
+def cpu_path() -> Path:
+    """The table for this kind of CPU, this build of the kernels and this version of torch."""
+    return _own_folder() / _safe_name(f"{cpu.name()}_{native.instruction_set}_torch-{torch.__version__}.json")
+
+
 def paths(architecture: int, card: str = "") -> list[Path]:
     """Where tables are looked for, in order. With `card`, the first is the file that the tuner writes."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    own = Path(os.environ.get("MMKERNELS_TABLES") or caches / "mmkernels")
+    own = _own_folder()
     general = [own / f"sm_{architecture}.json", SHIPPED / f"sm_{architecture}.json", SHIPPED / "generic.json"]
     return [own / _file_name(card), *general] if card else general
 
@@ -46,11 +58,15 @@ def _file_name(card: str) -> str:
     """Other versions of torch and Triton bring other vendor kernels and other machine code, so they get their own."""
     import triton
 
-    return re.sub(r"[^\w.+-]+", "-", f"{card}_torch-{torch.__version__}_triton-{triton.__version__}.json")
+    return _safe_name(f"{card}_torch-{torch.__version__}_triton-{triton.__version__}.json")
+
+
+def _safe_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name)
 
 
 def read(path: Path) -> Table:
-    if not path.exists():
+    if not os.path.exists(path):  # which, unlike Path.exists, is also false under a folder that can't be entered
         return Table({}, None)
     try:
         table = json.loads(path.read_bytes())
@@ -75,6 +91,7 @@ def store(path: Path, entries: Mapping[str, Config], card: str) -> None:
 def reload() -> None:
     """Read the tables again at their next use."""
     _tables.cache_clear()
+    _cpu_table.cache_clear()
     stored.cache_clear()
     _changed()
 
@@ -103,6 +120,9 @@ def _tables(architecture: int, card: str) -> list[Table]:
     return [read(path) for path in paths(architecture, card)]
 
 
+_cpu_table = cache(read)
+
+
 def find(tables: Iterable[Mapping[str, Config]], key: str) -> Config | None:
     """The entry for the longest start of `key`, in the first table that has one."""
     parts = key.split("/")
@@ -127,6 +147,15 @@ def lookup(architecture: int, key: str, card: str = "") -> Config:
 
 def measured_routes(architecture: int, card: str) -> list[dict[str, Config]]:
     """The route entries of each table that has any. A table that names no card holds no measurement."""
-    tables = [trial, *(table.entries for table in _tables(architecture, card) if table.measured_on)]
+    return _routes(_tables(architecture, card))
+
+
+def cpu_routes() -> list[dict[str, Config]]:
+    """The same for this CPU."""
+    return _routes([_cpu_table(cpu_path())])
+
+
+def _routes(stored: Iterable[Table]) -> list[dict[str, Config]]:
+    tables = [trial, *(table.entries for table in stored if table.measured_on)]
     routes = [{key: config for key, config in entries.items() if "library" in config} for entries in tables]
     return [entries for entries in routes if entries]

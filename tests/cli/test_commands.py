@@ -106,7 +106,7 @@ def test_info(capsys):
     [
         (["demo", "--image", "missing.jpg"], "missing.jpg"),
         (["demo", "--offline", "--prompt", "<image>"], "control token"),
-        (["tune", "--device", "cpu"], "needs a GPU"),
+        (["tune", "--device", "cpu", "--only", "attention"], "no key starts with"),
         (["train", "llava", "--output", "unused"], "one of both, mammothmoda, pip-mm"),
         (["train", "both", "--output", "unused"], "no training data"),
     ],

@@ -92,7 +92,6 @@ def test_the_library_route_has_the_same_gradients_when_compiled(compiler, dtype,
     torch.testing.assert_close(differentiate(compiled, inputs), differentiate(linear, inputs), rtol=1e-2, atol=1e-2)
 
 
-@pytest.mark.skipif(native.instruction_set == "portable", reason="the portable build leaves large weights to torch")
 def test_decoding_takes_the_kernel():
     with mmkernels.trace() as ran:
         linear(torch.randn(1, 1, 1024), torch.randn(1024, 1024))

@@ -82,9 +82,10 @@ def test_only_takes_every_key_of_format_1(monkeypatch):
     assert all(tuning.stored(90, race.key) for race in races if not race.is_route)
 
 
-def test_on_a_cpu_there_is_nothing_to_tune(tmp_path, capsys):
-    report = mmkernels.tune(mmkernels.nn.RoutedLinear(8, 8), torch.ones(1, 2, 8), output=tmp_path / "table.json")
-    assert str(report).startswith("there is nothing to tune on cpu")
+def test_on_a_device_without_kernels_there_is_nothing_to_tune(tmp_path, capsys):
+    layer = mmkernels.nn.RoutedLinear(8, 8, device="meta")
+    report = mmkernels.tune(layer, torch.ones(1, 2, 8, device="meta"), output=tmp_path / "table.json")
+    assert str(report).startswith("there is nothing to tune on meta")
     assert str(report) in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 

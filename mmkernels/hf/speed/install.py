@@ -15,7 +15,7 @@ from mmkernels.hf.report import Report
 from mmkernels.hf.speed import attention, layer_check, layers, linear, mlps, norms, replay, tower_attention
 from mmkernels.hf.speed.whole_layer import Plans
 from mmkernels.nn.plain import fast_linear
-from mmkernels.runtime import backends
+from mmkernels.runtime import backends, gemm
 
 Wiring = TypeVar("Wiring")
 KINDS = ("attention", "norm", "mlp", "linear")
@@ -168,19 +168,23 @@ def install(model: nn.Module, speed: Speed, report: Report) -> None:
         installer.loops()
     if "linear" in speed.kernels:
         found = installer.find(lambda module: type(module) is nn.Linear)
-        installer.each("the fastest CPU GEMM in {} of {} linear layers", found, _own_forward_only(fast_linear))
+        installer.each("a measured choice of CPU GEMM in {} of {} linear layers", found, _own_forward_only(fast_linear))
         found = installer.find(linear.is_patch_embedding)
         installer.each("{} of {} patch embeddings as CPU GEMMs", found, _own_forward_only(linear.embed_patches))
     if speed.cuda_graphs:
         replay.install(model, speed.cuda_graphs, report)
-    report.notes += _device_notes(model)
+    report.notes += _device_notes(model, speed)
 
 
-def _device_notes(model: nn.Module) -> list[str]:
+def _device_notes(model: nn.Module, speed: Speed) -> list[str]:
     notes = []
     for device in sorted({weight.device for weight in model.parameters() if not weight.is_meta}, key=str):
         if (obstacle := backends.obstacle(device)) is not None:
             notes.append(f"on {device} the stock forwards run, because {obstacle}")
         elif device.type == "cuda":
             notes.append(f"on {device}, SDPA and cuBLAS stay unless mmkernels.tune has measured ours to be faster")
+        elif "linear" in speed.kernels:
+            dtypes = {weight.dtype for weight in model.parameters() if weight.is_cpu and weight.dim() == 2}
+            in_use = [dtype for dtype in backends.KERNEL_DTYPES if dtype in dtypes]
+            notes += [f"on cpu, products in {dtype} run on {gemm.describe(dtype)}" for dtype in in_use]
     return notes

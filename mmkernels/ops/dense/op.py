@@ -10,18 +10,25 @@ from mmkernels.ops.dense import reference
 from mmkernels.runtime import backends, gemm
 from mmkernels.runtime.casts import autocast_dtype, cast_down
 from mmkernels.runtime.checks import check_rows, check_tensor
+from mmkernels.runtime.private_torch import is_any_autocast_enabled
 from mmkernels.runtime.registry import Op
 
 _SMALL_WEIGHT = 2**16
+_SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all that counts
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
     if not x.is_cpu or _is_small(x, weight) or not _is_ordinary(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
-    if gemm.takes_kernel(x.numel() // weight.shape[1], weight.numel()) or _is_emulated(x):
+    if _takes_kernel(x, weight) or _is_emulated(x):
         return fused_linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def _takes_kernel(x: Tensor, weight: Tensor) -> bool:
+    dtype = (is_any_autocast_enabled() and autocast_dtype(x)) or x.dtype
+    return gemm.takes_kernel(x.numel() // weight.shape[1], weight, dtype)
 
 
 def _is_emulated(x: Tensor) -> bool:
@@ -40,7 +47,7 @@ def _is_small(x: Tensor, weight: Tensor) -> bool:
     """Whether torch's cheaper call wins."""
     if x.dtype is not torch.float32 or torch.compiler.is_compiling():
         return backends.is_left_to_inductor(weight) and backends.is_left_to_inductor(x)
-    return weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < gemm.SMALL_WORK
+    return weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < _SMALL_WORK
 
 
 def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -65,9 +72,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Three linear layers on one ``[B, T, K]`` input. On a GPU this is always our kernel; see `routes`."""
-    if x.is_cpu and (
-        backends.is_left_to_inductor(x) or not gemm.takes_kernel(x.shape[0] * x.shape[1], weights[0].numel())
-    ):
+    if x.is_cpu and (backends.is_left_to_inductor(x) or not _takes_kernel(x, weights[0])):
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return fused_qkv(x, weights[0], biases[0], weights[1], biases[1], weights[2], biases[2])
 

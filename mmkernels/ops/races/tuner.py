@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Protocol, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -68,7 +69,15 @@ def list_races(cases: Iterable[Case], device: torch.device, backward: bool, gene
     return sorted(races.values(), key=lambda race: (race.is_route, race.key))
 
 
-def select(races: Sequence[Race], only: str) -> list[Race]:
+class _Keyed(Protocol):
+    @property
+    def key(self) -> str: ...
+
+
+AnyRace = TypeVar("AnyRace", bound=_Keyed)
+
+
+def select(races: Sequence[AnyRace], only: str) -> list[AnyRace]:
     chosen = [race for race in races if race.key.startswith(only)]
     if only and not chosen:
         raise ValueError(f"no key starts with {only!r}; they are {', '.join(race.key for race in races) or 'none'}")
@@ -77,11 +86,13 @@ def select(races: Sequence[Race], only: str) -> list[Race]:
 
 def obstacle(device: torch.device) -> str | None:
     """Why there is nothing to tune on this device, if that is so."""
-    reason = backends.obstacle(device) if device.type == "cuda" else "tuning needs a GPU, and the CPU kernels need none"
+    reason = backends.obstacle(device)
     return reason and f"there is nothing to tune on {device}: {reason}"
 
 
 def table_path(device: torch.device) -> Path:
+    if device.type == "cpu":
+        return tuning.cpu_path()
     return tuning.paths(gpu.architecture(device), tuning.card_name(device))[0]
 
 

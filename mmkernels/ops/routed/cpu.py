@@ -46,7 +46,7 @@ def _project(
     for start in range(0, len(parameters), 4):
         weights += parameters[start : start + 2]
         biases += parameters[start + 2 : start + 4]
-    if gemm.takes_kernel(order.numel(), weights[0].numel()):
+    if gemm.takes_kernel(order.numel(), weights[0], x.dtype):
         return native.call("project", x, order.flatten(), text_count, weights, biases, *angles, False, outputs)
     for expert, rows in enumerate(_expert_rows(order, text_count)):
         if len(rows):
@@ -73,7 +73,7 @@ def routed_input_grad(
     visual_weights: list[Tensor],
     grad_x: Tensor,
 ) -> None:
-    if gemm.takes_kernel(order.numel(), text_weights[0].numel()):
+    if gemm.takes_kernel(order.numel(), text_weights[0].T, grad_x.dtype):
         for i, (grad, text, visual) in enumerate(zip(grads, text_weights, visual_weights, strict=True)):
             layer = (text.T, visual.T), (None, None)
             native.call("project", grad, order.flatten(), text_count, *layer, *_NO_ROPE, i > 0, (grad_x,))
