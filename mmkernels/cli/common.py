@@ -1,16 +1,15 @@
 """What several subcommands share."""
 
 import argparse
-import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+from mmkernels.training.twins import twin as twin
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -48,11 +47,6 @@ def _device(name: str) -> torch.device:
 def add_device(parser: argparse.ArgumentParser) -> None:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=_device, default=default, help="default: a GPU if there is one")
-
-
-def twin(model: Model) -> Model:
-    """Modules of its own on the same weights, which can be patched apart in the memory of one model."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 def chat_inputs(model: Any, processor: Any, images: Sequence[Any], prompt: str, batch_size: int = 1) -> Any:

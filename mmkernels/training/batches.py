@@ -2,13 +2,14 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jinja2 import TemplateError
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
@@ -20,10 +21,21 @@ from mmkernels.images.video import load_video
 from mmkernels.training.files import writing
 from mmkernels.training.manifest import list_problems
 from mmkernels.training.processor import ReferenceProcessor
-from mmkernels.training.records import Sample
+from mmkernels.training.records import Message, Sample
 
 SKIP_ADVICE = "Pass --skip-bad-records to train without bad records"
 _PACE_SECONDS = 5  # of checking, after which the pace shows whether all samples can be checked in time
+
+
+class Media(NamedTuple):
+    images: list[Image.Image]
+    videos: list[np.ndarray]
+
+
+def is_per_token(name: str, inputs: Mapping[str, Any]) -> bool:
+    """Whether this output of a processor has a value for each token."""
+    value = inputs[name]
+    return torch.is_tensor(value) and value.shape == inputs["input_ids"].shape and "pixel" not in name
 
 
 class Collator:
@@ -46,16 +58,20 @@ class Collator:
 
     def __call__(self, samples: Sequence[Sample]) -> dict[str, Any]:
         inputs = self._encode(samples)
-        shape = inputs["input_ids"].shape
         return {
-            name: value[:, : self.max_length]
-            if torch.is_tensor(value) and value.shape == shape and "pixel" not in name
-            else value
-            for name, value in inputs.items()
+            name: value[:, : self.max_length] if is_per_token(name, inputs) else value for name, value in inputs.items()
         }
 
-    def _encode(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        texts, images, videos = zip(*[self._load(sample) for sample in samples], strict=True)
+    def prompts(self, samples: Sequence[Sample], decoded: Sequence[Media] = ()) -> dict[str, Any]:
+        """Model inputs for samples that end with a question, whole. `decoded` is their media, if that is at hand."""
+        texts = [self._text(sample, self.processor.prompt_text) for sample in samples]
+        inputs = self._process(texts, decoded or [self.decode(sample) for sample in samples])
+        for sample, ids in zip(samples, inputs["input_ids"], strict=True):
+            self._check_media(sample, ids)
+        return inputs
+
+    def _process(self, texts: list[str], decoded: Sequence[Media]) -> dict[str, Any]:
+        images, videos = zip(*decoded, strict=True)
         media = {"images": list(images)} if any(images) else {}
         media |= {"videos": [video for row in videos for video in row]} if any(videos) else {}
         tokenizer = self.processor.tokenizer
@@ -63,7 +79,11 @@ class Collator:
         options = {"padding": True, "padding_side": "right", "add_special_tokens": not has_bos, "return_tensors": "pt"}
         if any(videos) and hasattr(self.processor, "video_processor") and not self.as_format_1:
             options["do_sample_frames"] = False  # they are sampled already
-        inputs = dict(self.processor(text=list(texts), **media, **options))
+        return dict(self.processor(text=texts, **media, **options))
+
+    def _encode(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        texts = [self._text(sample, self._conversation) for sample in samples]
+        inputs = self._process(texts, [self.decode(sample) for sample in samples])
         ids, real = inputs["input_ids"], inputs["attention_mask"] != 0
         answers = torch.zeros_like(real)
         for row, (sample, text) in enumerate(zip(samples, texts, strict=True)):
@@ -86,23 +106,36 @@ class Collator:
                     return f"{sample.where}: the text holds {token}, which the tokenizer would read as a control token"
         return None
 
-    def _load(self, sample: Sample) -> tuple[str, list[Any], list[Any]]:
-        if problem := self.text_problem(sample):
-            raise ValueError(problem)
+    def decode(self, sample: Sample) -> Media:
         if sample.videos and not self.takes_video:
             raise ValueError(f"{sample.where}: this model's processor takes no video; give the frames as images")
         try:
             images = [load_image(image) for image in sample.images]
             clips = [load_video(video, self.frames) for video in sample.videos]
             videos = [np.stack([np.asarray(frame.resize(frames[0].size)) for frame in frames]) for frames in clips]
-            self.chat.remember(self.processor.apply_chat_template, sample.messages)
-            text = self.processor.apply_chat_template(sample.messages)
-        except (ValueError, OSError, TemplateError) as error:
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{sample.where}: {error}") from error
+        return Media(images, videos)
+
+    def _conversation(self, messages: list[Message]) -> str:
+        self.chat.remember(self.processor.apply_chat_template, messages)
+        return self.processor.apply_chat_template(messages)
+
+    def _text(self, sample: Sample, render: Callable[[list[Message]], str]) -> str:
+        if problem := self.text_problem(sample):
+            raise ValueError(problem)
+        try:
+            text = render(sample.messages)
+        except (ValueError, TemplateError) as error:
             raise ValueError(f"{sample.where}: {error}") from error
         first = sample.messages[0]
         if first["role"] == "system" and not all(part["text"].strip() in text for part in first["content"]):
             raise ValueError(f"{sample.where}: the model's chat template leaves out the system turn")
-        return text, images, videos
+        return text
+
+    def _check_media(self, sample: Sample, ids: Tensor) -> None:
+        if (sample.images or sample.videos) and not torch.isin(ids, self.placeholder_ids).any():
+            raise ValueError(f"{sample.where}: the model's chat template leaves out the media")
 
     def _check_row(self, sample: Sample, ids: Tensor, answer: Tensor) -> None:
         found, wanted = int((answer[1:] & ~answer[:-1]).sum()), len(sample.messages) // 2
@@ -111,8 +144,7 @@ class Collator:
             raise ValueError(
                 f"{sample.where}: {found} answers were found in the chat text, but the record has {wanted}"
             )
-        if (sample.images or sample.videos) and not torch.isin(ids, self.placeholder_ids).any():
-            raise ValueError(f"{sample.where}: the model's chat template leaves out the media")
+        self._check_media(sample, ids)
         if torch.isin(ids[self.max_length :], self.placeholder_ids).any():
             raise ValueError(f"{sample.where}: an image's tokens run past {advice}")
         if not answer[: self.max_length].any():

@@ -11,6 +11,7 @@ from mmkernels.images.video import check_frames
 
 Medium = str | bytes  # a file's path, or its contents
 Video = Medium | list[Medium]  # a file, or its frames
+Message = dict[str, Any]  # a turn, as chat templates take it
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 _PLACEHOLDER = re.compile(r"<(image|video)>")
@@ -29,7 +30,7 @@ _NAMES_INPUT = re.compile(
 
 class Sample(NamedTuple):
     where: str  # the file and record, for messages
-    messages: list[dict[str, Any]]  # as chat templates take them
+    messages: list[Message]
     images: list[Any]  # each a Medium
     videos: list[Any]  # each a Video
 

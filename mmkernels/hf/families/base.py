@@ -56,6 +56,7 @@ class Family:
     unsupported: ClassVar[dict[str, str]] = {}  # option -> why
     processor_mixin: ClassVar[type[Patched]] = Patched
     global_view: ClassVar[int] = 0  # which of an image's views shows all of it
+    answer_token_type: ClassVar[int] = 0  # an answer's value in token_type_ids
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
@@ -89,6 +90,16 @@ class Family:
     def projector_paths(self, base: PreTrainedModel) -> list[str]:
         """The main projector first."""
         return [self.projector_path]
+
+    def inner_projector_paths(self, base: PreTrainedModel) -> list[str]:
+        """Those that the tower itself calls."""
+        tower = self.tower(base)
+        tower_path = next(path for path, module in base.named_modules() if module is tower)
+        return [path for path in self.projector_paths(base) if path.startswith(f"{tower_path}.")]
+
+    def logits(self, model: PreTrainedModel, states: Tensor) -> Tensor:
+        """What `model`, with its LM head, makes of the base model's output."""
+        return model.get_output_embeddings()(states)
 
     # The inputs.
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from mmkernels.hf.families.base import Family, Grid, Inputs
 from mmkernels.hf.families.varying import VaryingGrids, required
@@ -19,6 +19,10 @@ class Gemma4(VaryingGrids):
     @classmethod
     def variant(cls, config: PreTrainedConfig) -> type[Family] | None:
         return None if config.vision_config is None else cls
+
+    def logits(self, model: PreTrainedModel, states: Tensor) -> Tensor:
+        logits, cap = super().logits(model, states), self.config.get_text_config().final_logit_softcapping
+        return logits if cap is None else (logits / cap).tanh() * cap
 
     def grids(self, modality: str, inputs: Inputs) -> list[Grid]:
         corners = torch.as_tensor(required(inputs, f"{modality}_position_ids")).amax(-2).reshape(-1, 2)

@@ -61,7 +61,7 @@ class PromptCls(Method):
 
     def install(self, model: PreTrainedModel, state: ModelState, report: Report) -> None:
         base, family = model.base_model, state.family
-        projectors = [projector for path in _inner_projectors(base, family) for projector in copies(base, path)]
+        projectors = [projector for path in family.inner_projector_paths(base) for projector in copies(base, path)]
         for tower in unwrapped(family.tower(base)):
             holders, looped = cls_holders(tower), None
             for embeddings, name in holders:
@@ -88,13 +88,6 @@ class PromptCls(Method):
 
     def remove(self, model: PreTrainedModel, family: Family) -> None:
         delattr(model.base_model, NAME)
-
-
-def _inner_projectors(base: PreTrainedModel, family: Family) -> list[str]:
-    """The paths of those that the tower itself calls."""
-    inside, tower = dict(base.named_modules()), family.tower(base)
-    tower_path = next(path for path, module in inside.items() if module is tower)
-    return [path for path in family.projector_paths(base) if path.startswith(f"{tower_path}.")]
 
 
 def _has_only_attention(language_model: PreTrainedModel) -> bool:

@@ -50,6 +50,12 @@ class Patched(_Stock):
             self._mmkernels_chat.remember(super().apply_chat_template, *args, **kwargs)
         return super().apply_chat_template(*args, **kwargs)
 
+    def prompt_text(self, messages: list[dict[str, Any]]) -> str:
+        """The text after which the model answers the last of these turns."""
+        if not self.chat_template:
+            raise ValueError("the model's processor has no chat template")
+        return self.apply_chat_template(messages, add_generation_prompt=True)
+
     def save_pretrained(self, *args: Any, **kwargs: Any) -> list[str]:
         return saving.save_processor(self, super().save_pretrained, *args, **kwargs)
 

@@ -1,0 +1,190 @@
+"""Distillation as a stage of the trainer."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel, TrainingArguments
+
+from mmkernels.hf.core.overrides import override
+from mmkernels.training.arguments import stage_arguments
+from mmkernels.training.distill.answerer import Answerer
+from mmkernels.training.distill.loss import Lesson, divergence
+from mmkernels.training.distill.questions import Question
+from mmkernels.training.distill.teacher import Teacher
+from mmkernels.training.files import check_files
+from mmkernels.training.folder import LOG, checkpoints
+from mmkernels.training.manifest import list_problems
+from mmkernels.training.recipe import Recipe, Stage
+from mmkernels.training.stages import parts_of
+from mmkernels.training.trainer import StageTrainer
+from mmkernels.training.twins import twin
+
+STAGE, STEPS, BATCH_SIZE = "distill", 400, 8
+_TRAINED = "trained.safetensors"
+_RATE, _RATE_WIDTH = 4e-4, 576  # the best rate for SmolVLM-256M, and the width of its language model
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # its name in new and in older transformers
+_POOL = 4  # batches whose questions are sorted by length together
+
+
+def default_rate(model: PreTrainedModel) -> float:
+    """Adam moves every weight by about the rate, so a wider layer's output moves as far at a lower one."""
+    return _RATE * min(_RATE_WIDTH / model.config.get_text_config().hidden_size, 1)
+
+
+def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+class _DistillTrainer(StageTrainer):
+    """Its checkpoints hold only the weights that train, as the rest are the teacher's."""
+
+    def _save(self, output_dir: str, state_dict: object = None) -> None:
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        weights = {name: weight.detach().contiguous() for name, weight in trained_weights(self.model).items()}
+        save_file(weights, Path(output_dir, _TRAINED))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: object = None) -> None:
+        check_files(Path(resume_from_checkpoint))
+        saved, weights = load_file(Path(resume_from_checkpoint, _TRAINED)), trained_weights(self.model)
+        if saved.keys() != weights.keys():
+            raise ValueError(f"{resume_from_checkpoint} is of a student that trains other weights")
+        for name, weight in weights.items():
+            weight.data.copy_(saved[name])
+
+
+def prepare(teacher: Teacher, student: Answerer, questions: Sequence[Question]) -> dict[str, str]:
+    """All that is done once for a question, shared among the ranks. Returns the problems, by question's key."""
+    ranks = PartialState()
+    images = list(dict.fromkeys(question.media_key for question in questions))
+    own_images = set(images[ranks.process_index :: ranks.num_processes])
+    own = [question for question in questions if question.media_key in own_images]
+    problems = teacher.prepare(own)
+    problems |= student.prepare([question for question in own if question.key not in problems], "Merging their tokens")
+    teacher.teach([question for question in own if question.key not in problems])
+    return dict(gather_object(list(problems.items())))
+
+
+def lesson_order(lengths: Sequence[int], batches: int, batch_size: int, seed: int) -> list[int]:
+    """Indices for `batches` batches. No question comes twice before all have come, but within one pool of batches.
+
+    Each pool is sorted by length, so that a batch has little padding and the run as a whole stays mixed.
+    """
+    generator, order = random.Random(seed), []
+    epochs = (generator.sample(range(len(lengths)), len(lengths)) for _ in count())
+    drawn = islice(chain.from_iterable(epochs), batches * batch_size)
+    pool_size = batch_size * max(min(_POOL, len(lengths) // batch_size), 1)
+    while pool := sorted(islice(drawn, pool_size), key=lengths.__getitem__):
+        cut = [pool[start : start + batch_size] for start in range(0, len(pool), batch_size)]
+        order += [index for batch in generator.sample(cut, len(cut)) for index in batch]
+    return order
+
+
+class _Lessons:
+    """The trainer's collator."""
+
+    def __init__(self, student: Answerer, teacher: Teacher) -> None:
+        self.student, self.teacher = student, teacher
+
+    def __call__(self, questions: Sequence[Question]) -> dict[str, Lesson]:
+        return {"lesson": Lesson.of(self.student, questions, [self.teacher.reply(each) for each in questions])}
+
+
+def _forward(model: PreTrainedModel, stock: Callable[..., Any], lesson: Lesson, **_: object) -> dict[str, Tensor]:
+    return {"loss": divergence(model, lesson)}
+
+
+@contextmanager
+def _master_weights(model: nn.Module) -> Iterator[None]:
+    """What trains is in fp32 meanwhile. The frozen weights keep their dtype, in which autocast computes."""
+    dtypes = {weight: weight.dtype for weight in trained_weights(model).values()}
+    for weight in dtypes:
+        weight.data = weight.data.float()
+    try:
+        yield
+    finally:
+        for weight, dtype in dtypes.items():
+            weight.data, weight.grad = weight.data.to(dtype), None
+
+
+def training_arguments(
+    stage: Stage, folder: Path, seed: int, batch_size: int, trainer: dict[str, Any], dtype: torch.dtype | None = None
+) -> TrainingArguments:
+    """`dtype` is that of the frozen weights."""
+    on_gpu = torch.cuda.is_available() and not trainer.get("use_cpu")
+    in_fp16 = on_gpu and (dtype == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False))
+    defaults = {
+        "per_device_train_batch_size": batch_size,
+        "save_steps": 50,
+        "fp16": in_fp16,
+        "bf16": on_gpu and not in_fp16,
+        "train_sampling_strategy": "sequential",
+    }
+    if on_gpu and not trainer.keys() & set(_CHECKPOINTING):  # an image may have thousands of tokens
+        defaults[next(name for name in _CHECKPOINTING if hasattr(TrainingArguments, name))] = True
+    return stage_arguments(Recipe([stage], trainer=defaults | trainer, seed=seed), stage, folder, evaluates=False)
+
+
+def fit(
+    student: Answerer,
+    teacher: Teacher,
+    questions: Sequence[Question],
+    folder: str | Path,
+    *,
+    steps: int = STEPS,
+    batch_size: int = BATCH_SIZE,
+    learning_rate: float | None = None,
+    seed: int = 0,
+    trainer: dict[str, Any] | None = None,
+    log_file: Path | None = None,
+) -> None:
+    """Train the student, in place, to give the teacher's next-token distribution on the teacher's own answers.
+
+    Args:
+        student: From `teacher.student`.
+        teacher: It answers the questions that it has not answered before.
+        questions: What to train on.
+        folder: For checkpoints. If it holds one, training goes on from there.
+        steps: Of the optimizer.
+        batch_size: Questions a step on each device.
+        learning_rate: The peak; by default 4e-4, and less for a language model that is wider than 576.
+        seed: Of the order of the questions.
+        trainer: Fields of transformers' TrainingArguments.
+        log_file: By default log.jsonl in the folder.
+    """
+    if not questions:
+        raise ValueError("there are no questions to train on")
+    folder, dtype = Path(folder), student.model.get_input_embeddings().weight.dtype
+    parts = [name for name, weights in parts_of(student.model).items() if any(each.requires_grad for each in weights)]
+    stage = Stage(STAGE, parts, learning_rate or default_rate(student.model), steps=steps)
+    arguments = training_arguments(stage, folder, seed, batch_size, trainer or {}, dtype)
+    if problems := prepare(teacher, student, questions):
+        raise ValueError(list_problems(list(dict.fromkeys(problems.values()))))
+    lengths = [student.length(question) + len(teacher.reply(question).tokens) for question in questions]
+    batches = steps * arguments.gradient_accumulation_steps * arguments.world_size
+    order = lesson_order(lengths, batches, arguments.per_device_train_batch_size, seed)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with _master_weights(student.model):
+        model = twin(student.model)  # Trainer changes a model's config, forward and hooks
+        override(model, "forward", _forward)
+        stage_trainer = _DistillTrainer(
+            stage,
+            log_file or folder / LOG,
+            model=model,
+            args=arguments,
+            train_dataset=[questions[index] for index in order],
+            data_collator=_Lessons(student, teacher),
+        )
+        saved = checkpoints(folder)
+        stage_trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+        stage_trainer.check_weights()
+        stage_trainer.accelerator.free_memory()
