@@ -28,6 +28,17 @@ struct type_caster<mmk::GridRun> {
   }
 };
 
+template <>
+struct type_caster<mmk::DecoderSettings> {
+  PYBIND11_TYPE_CASTER(mmk::DecoderSettings, const_name("tuple[float, float, float, float, float, int]"));
+
+  bool load(handle source, bool) {
+    std::tie(value.attention_epsilon, value.q_epsilon, value.k_epsilon, value.mlp_epsilon, value.scale,
+             value.activation) = source.cast<std::tuple<float, float, float, float, float, int>>();
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail
 
 namespace {

@@ -38,11 +38,18 @@ struct Argument : Tensor {};
 
 using Input = Argument<Layout::kAsGiven, false>;
 using Matrix = Argument<Layout::kMatrix, false>;
+using Output = Argument<Layout::kAsGiven, true>;
 using OutputRows = Argument<Layout::kRows, true>;
 using In = const Input&;
-using Out = const Argument<Layout::kAsGiven, true>&;
+using Out = const Output&;
 using InRows = const Argument<Layout::kRows, false>&;
 using OutRows = const OutputRows&;
+
+// The fields of Settings in mmkernels/ops/decoder_step/layer.py.
+struct DecoderSettings {
+  float attention_epsilon, q_epsilon, k_epsilon, mlp_epsilon, scale;
+  int activation;
+};
 
 // torch's stable C entry points for its thread pool.
 struct ThreadPool {
@@ -74,7 +81,9 @@ struct ThreadPool {
   X(attention_forward, In q, In k, In v, In key_mask, In cu_seqlens, In mask, bool is_causal, float scale, Out out,  \
     Out stats)                                                                                                       \
   X(attention_backward, In grad, In q, In k, In v, In out, In stats, In key_mask, In cu_seqlens, In mask,            \
-    bool is_causal, float scale, Out grad_q, Out grad_k, Out grad_v)
+    bool is_causal, float scale, Out grad_q, Out grad_k, Out grad_v)                                                 \
+  X(decoder_step, InRows x, In cos, In sin, In mask, const std::vector<Input>& weights,                              \
+    const std::vector<Output>& caches, const DecoderSettings& settings, OutRows out)
 
 struct Kernels {
 #define MMK_FIELD(name, ...) void (*name)(__VA_ARGS__);

@@ -6,6 +6,7 @@
 // - Otherwise, and for a weight that is transposed or needs widening, it is copied a block at a time.
 #pragma once
 
+#include "dots.h"
 #include "tile.h"
 
 namespace mmk {
@@ -41,25 +42,6 @@ __attribute__((noinline)) void add_rows(const float* weights, int64_t pitch, con
     multiply<T>(tile, weights + w, pitch, 1, panel + w * kPanel, kPanel, std::min(step, depth - w),
                 stream + w * stream_step, stream_step);
     add_tile(tile, totals, kPanel, w == 0);
-  }
-}
-
-// results[t][i] = tokens[t] . weights[i], for four rows of the weight
-template <int kTokens, class T>
-MMK_INLINE void dot_rows(const float* tokens, int64_t depth, const T* const (&weights)[4], int64_t ahead,
-                         float* results, int64_t pitch) {
-  Vec totals[kTokens][4] = {};
-  for_vectors(depth, [&](int64_t k, int count) MMK_LAMBDA_INLINE {
-    MMK_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      __builtin_prefetch(weights[0] + ahead + 4 * k + i * kLanes);
-      const Vec weight = load(weights[i] + k, count);
-      MMK_UNROLL
-      for (int t = 0; t < kTokens; ++t) totals[t][i] += weight * load(tokens + t * depth + k, count);
-    }
-  });
-  for (int t = 0; t < kTokens; ++t) {
-    for (int i = 0; i < 4; ++i) results[t * pitch + i] = sum_lanes(totals[t][i]);
   }
 }
 
@@ -109,7 +91,7 @@ class Worker {
   template <class Finish>
   void run(const Tensor& weight, const Tensor& output, int64_t column, int64_t columns, Finish finish) {
     if (by_dots_) {
-      dot(weight, column, columns);
+      dot_block(packed_, count_, depth_, weight.at<T>(column), columns, weight.stride[0], results_, pitch_);
       for (int64_t t = 0; t < count_; ++t) finish(token(t), results_ + t * pitch_);
       return;
     }
@@ -176,19 +158,6 @@ class Worker {
   }
 
   int64_t token(int64_t t) const { return order_ ? order_[first_ + t] : first_ + t; }
-
-  void dot(const Tensor& weight, int64_t column, int64_t columns) {
-    for (int64_t i = 0; i < columns; i += 4) {
-      const auto row = [&](int64_t j) { return weight.at<T>(column + std::min(i + j, columns - 1)); };
-      const T* const rows[] = {row(0), row(1), row(2), row(3)};
-      for (int64_t t = 0; t < count_; t += 3) {
-        with_vectors(count_ - t, [&](auto tokens) {
-          dot_rows<tokens()>(packed_ + t * depth_, depth_, rows, 4 * weight.stride[0], results_ + t * pitch_ + i,
-                             pitch_);
-        });
-      }
-    }
-  }
 
   // Word w of `count` rows of a transposed matrix.
   MMK_INLINE Vec words_across(const Tensor& matrix, int64_t row, int64_t w, int count) const {

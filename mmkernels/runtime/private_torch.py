@@ -141,6 +141,14 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     return _C._is_alias_of(first, second)
 
 
+_storage_users = getattr(_C, "_storage_Use_Count", None) if hasattr(Tensor, "_use_count") else None
+
+
+def count_owners(tensor: Tensor) -> tuple[int, ...]:
+    """Counts that rise when C++ code or another tensor holds this one or its memory. Empty if that can't be told."""
+    return () if _storage_users is None else (tensor._use_count(), _storage_users(tensor.untyped_storage()._cdata))
+
+
 @contextmanager
 def dispatching_to(mode: object) -> Iterator[None]:
     """Send this thread's torch ops to `mode.__torch_dispatch__`. TorchDispatchMode also sets process-wide flags."""

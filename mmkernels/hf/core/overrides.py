@@ -23,7 +23,7 @@ class Override(partial):
     @property
     def stock(self) -> Callable[..., Any]:
         stock = self.args[1]
-        if _is_class_method(stock):
+        if is_class_method(stock):
             owner, name = stock.args
             return getattr(type(owner), name).__get__(owner)
         return stock
@@ -50,7 +50,7 @@ def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -
     return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
-def _is_class_method(stock: object) -> bool:
+def is_class_method(stock: object) -> bool:
     return isinstance(stock, partial) and stock.func is _call_class_method
 
 
@@ -114,6 +114,14 @@ def is_overridden_by(module: nn.Module, function: Callable[..., Any]) -> bool:
     return False
 
 
+def has_only_overrides(module: nn.Module) -> bool:
+    """Whether calling the module leads to its class's forward through nothing but our own overrides."""
+    method = module.__dict__.get("forward")
+    while type(method) is Override:
+        method = method.args[1]
+    return (method is None or is_class_method(method)) and not is_compiled(module)
+
+
 def _innermost(owner: object, name: str) -> Callable[..., Any]:
     method = getattr(owner, _slot(owner, name))
     while isinstance(method, Override):
@@ -126,7 +134,7 @@ def restore(owner: object) -> None:
     own = vars(owner)
     for slot in list(own):
         while isinstance(replacement := own.get(slot), Override):
-            if _is_class_method(replacement.args[1]) and slot != WRAPPED_FORWARD:
+            if is_class_method(replacement.args[1]) and slot != WRAPPED_FORWARD:
                 del own[slot]
             else:
                 own[slot] = replacement.stock

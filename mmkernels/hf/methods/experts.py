@@ -26,6 +26,7 @@ from mmkernels.hf.methods import fused_experts
 from mmkernels.hf.methods.method import Addition, Method
 from mmkernels.hf.options import Options
 from mmkernels.hf.report import Report
+from mmkernels.hf.speed import rotary_attention
 from mmkernels.hf.speed.attention import config_for
 from mmkernels.nn.plain import linear_from
 from mmkernels.nn.routed import make_expert, route_layers
@@ -101,7 +102,7 @@ class Experts(Method):
         by_attention: dict[nn.Module, dict[str, str]] = {}
         for site in sites:
             by_attention.setdefault(site.attention, {})[site.projection] = site.expert
-        forms = {attention: fused_experts.recognise(attention) for attention in by_attention}
+        forms = {attention: rotary_attention.recognise(attention) for attention in by_attention}
         for attention, experts in by_attention.items():
             override(attention, "forward", _attend, experts, forms[attention])
         names = list(dict.fromkeys(site.expert for site in sites))
@@ -180,7 +181,7 @@ def _attend(
     attention: nn.Module,
     stock: Callable[..., Any],
     experts: dict[str, str],
-    form: fused_experts.Form | None,
+    form: rotary_attention.Form | None,
     /,
     *args: Any,
     routing_plan: RoutingPlan | None = None,

@@ -7,7 +7,7 @@ attention is left alone.
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -138,18 +138,23 @@ def _as_boolean(mask: Any) -> Any:
     return kept if (kept | (mask <= torch.finfo(mask.dtype).min)).all() and kept.any(-1).all() else mask
 
 
-def _is_ordinary(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
+def are_plain(options: Mapping[str, object]) -> bool:
+    """Whether these keyword arguments ask SDPA for nothing but a scale."""
     for name in _OTHER_OPTIONS:
         if (value := options.get(name)) is not None and (isinstance(value, Tensor) or value != 0):
             return False
     scale = options.get("scaling")
+    return scale is None or (isinstance(scale, (int, float)) and scale > 0)
+
+
+def _is_ordinary(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     return (
-        type(q) is type(k) is type(v) is Tensor
+        are_plain(options)
+        and type(q) is type(k) is type(v) is Tensor
         and q.dim() == k.dim() == 4
         and k.shape == v.shape
         and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
         and k.numel() > 0
-        and (scale is None or (isinstance(scale, (int, float)) and scale > 0))
         and backends.use_kernels(q)
     )
 

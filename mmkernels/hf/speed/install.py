@@ -12,7 +12,7 @@ from mmkernels.hf.core.overrides import has_stock_forward, override
 from mmkernels.hf.core.private_transformers import attention_name
 from mmkernels.hf.core.probe import Unrecognised, probing
 from mmkernels.hf.report import Report
-from mmkernels.hf.speed import attention, layer_check, layers, linear, mlps, norms, replay, tower_attention
+from mmkernels.hf.speed import attention, decoder_check, decoder_plan, decoding, layer_check, layers, linear, mlps, norms, replay, tower_attention
 from mmkernels.hf.speed.whole_layer import Plans
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import backends, gemm
@@ -119,6 +119,25 @@ class _Installer:
     def layer(self, module: nn.Module) -> None:
         override(module, "forward", layers.forward, self.recognise(layer_check.recognise, module), Plans())
 
+    def decoders(self) -> None:
+        for owner in self.modules:
+            for name, child in owner.named_children():
+                if isinstance(child, nn.ModuleList) and (found := list(filter(decoder_check.is_layer, child))):
+                    self._decoder(owner, name, found)
+
+    def _decoder(self, owner: nn.Module, name: str, found: list[nn.Module]) -> None:
+        wirings: dict[nn.Module, decoder_check.LayerWiring] = {}
+        loop = decoder_check.recognise_loop(owner, name)
+
+        def add(layer: nn.Module) -> None:
+            if loop is None:
+                raise Unrecognised(f"{type(owner).__name__} does more than pass one layer's output to the next")
+            wirings[layer] = self.recognise(decoder_check.recognise, layer)
+
+        self.each("fused decoding steps in {} of {} layers", found, add)
+        if wirings:
+            override(owner, "forward", decoding.forward, loop, decoder_plan.Plans(wirings))
+
     def loops(self) -> None:
         for owner in self.modules:
             for name, child in owner.named_children():
@@ -171,6 +190,8 @@ def install(model: nn.Module, speed: Speed, report: Report) -> None:
         installer.each("a measured choice of CPU GEMM in {} of {} linear layers", found, _own_forward_only(fast_linear))
         found = installer.find(linear.is_patch_embedding)
         installer.each("{} of {} patch embeddings as CPU GEMMs", found, _own_forward_only(linear.embed_patches))
+    if speed.kernels == set(KINDS):
+        installer.decoders()
     if speed.cuda_graphs:
         replay.install(model, speed.cuda_graphs, report)
     report.notes += _device_notes(model, speed)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mmkernels.hf.core.overrides import wiring_of
+from mmkernels.hf.core.overrides import has_only_overrides, wiring_of
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, agree, has_one_input, is_dropout, is_idle, still_holds
 from mmkernels.nn.plain import call_linear, is_plain, is_unhooked, plain_weights
 from mmkernels.ops.activation import reference as activations
@@ -88,6 +88,14 @@ def plain_parts(mlp: nn.Module) -> Parts | None:
         return None
     parts = Parts(mlp.get_submodule(wiring.first), wiring.kind, mlp.get_submodule(wiring.last))
     return parts if is_plain(parts.first) and is_plain(parts.last) else None
+
+
+def gated_wiring(mlp: nn.Module) -> MlpWiring | None:
+    """None unless this is a gated MLP that need not be called, if its linear layers need not."""
+    wiring = wiring_of(mlp, forward)
+    if wiring is None or wiring.up is None or has_hooks(mlp) or not has_only_overrides(mlp):
+        return None
+    return wiring if _is_as_checked(mlp, wiring) else None
 
 
 def is_mlp(module: nn.Module) -> bool:

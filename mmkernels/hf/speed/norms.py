@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mmkernels.hf.core.overrides import has_only_overrides, wiring_of
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, has_one_input, still_holds
 from mmkernels.ops.add_norm import reference
 from mmkernels.ops.add_norm.op import MAX_CHANNELS, rms_norm
 from mmkernels.runtime import backends
+from mmkernels.runtime.private_torch import has_hooks
 
 _EPSILON_NAMES = ("variance_epsilon", "eps")
 
@@ -29,6 +31,14 @@ def forward(norm: nn.Module, stock: Callable[..., Tensor], wiring: NormWiring, /
     if not backends.use_kernels(x) or not still_holds(norm, wiring.checked):
         return stock(x)
     return rms_norm(x, weight, wiring.epsilon)
+
+
+def plain_epsilon(norm: nn.Module) -> float | None:
+    """None unless this is an RMSNorm that need not be called."""
+    wiring = wiring_of(norm, forward)
+    if wiring is None or has_hooks(norm) or not has_only_overrides(norm) or not still_holds(norm, wiring.checked):
+        return None
+    return wiring.epsilon
 
 
 def is_rms_norm(module: nn.Module) -> bool:
