@@ -98,7 +98,8 @@ struct pybind11::detail::type_caster<mmk::Argument<kLayout, kIsOutput>> {
     using namespace mmk::dlpack;
     if (source.is_none()) return true;
     const View view = view_of(source);
-    if (view.dims < 1 || (kLayout == mmk::Layout::kAsGiven && view.dims > int{std::size(value.size)})) return false;
+    if (view.dims < 1 || (kLayout == mmk::Layout::kAsGiven && view.dims > static_cast<int>(std::size(value.size))))
+      return false;
     if (kIsOutput) return arrange(view, kLayout, value);
     check_storage(source, view);
     if (arrange(view, kLayout, value)) return true;

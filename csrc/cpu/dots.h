@@ -10,12 +10,6 @@ namespace mmk {
 
 constexpr int kStreams = 4;
 constexpr int64_t kLine = 64, kFetchAhead = 1024;  // bytes
-#ifndef MMK_HINT
-#define MMK_HINT 0
-#endif
-
-// What is read once should not push the interpreter's own memory out of the caches.
-MMK_INLINE void fetch_once(const void* address) { __builtin_prefetch(address, 0, MMK_HINT); }
 
 // totals[t][i] = tokens[t] . rows[i], in lanes that are yet to be summed
 template <int kTokens, class T>
@@ -33,7 +27,7 @@ MMK_INLINE void dot_rows(const float* tokens, int64_t depth, const T* const (&ro
   int64_t k = 0;
   for (; k + kPerLine <= depth; k += kPerLine) {
     MMK_UNROLL
-    for (const T* row : rows) fetch_once(row + k + kFetchAhead / sizeof(T));
+    for (const T* row : rows) __builtin_prefetch(row + k + kFetchAhead / sizeof(T));
     MMK_UNROLL
     for (int part = 0; part < kPerLine; part += kLanes) add(k + part, kLanes);
   }
@@ -54,10 +48,11 @@ __attribute__((noinline)) void dot_block(const float* tokens, int64_t count, int
     }
     for (int64_t first = 0; first < count; first += 3) {
       with_vectors(count - first, [&](auto group) MMK_LAMBDA_INLINE {
-        Vec totals[group()][kStreams] = {};
+        constexpr int kTokens = group();
+        Vec totals[kTokens][kStreams] = {};
         dot_rows(tokens + first * depth, depth, picked, totals);
         MMK_UNROLL
-        for (int t = 0; t < group(); ++t) {
+        for (int t = 0; t < kTokens; ++t) {
           MMK_UNROLL
           for (int i = 0; i < kStreams; ++i) results[(first + t) * pitch + indices[i]] = sum_lanes(totals[t][i]);
         }
@@ -71,7 +66,7 @@ template <class T>
 void fetch_streams(const T* block, int64_t rows, int64_t stride, int64_t bytes) {
   const int64_t stream = ceil_div(rows, kStreams) * stride;
   for (int64_t k = 0; k < std::min<int64_t>(stream, bytes / sizeof(T)); k += kLine / sizeof(T)) {
-    for (int i = 0; i < kStreams; ++i) fetch_once(block + i * stream + k);
+    for (int i = 0; i < kStreams; ++i) __builtin_prefetch(block + i * stream + k);
   }
 }
 

@@ -11,9 +11,11 @@ from torch import Tensor
 import mmkernels
 from mmkernels.cli import common
 from mmkernels.ops.decoder_attention.op import decoder_attention
+from mmkernels.ops.decoder_step.cpu import run_layers
+from mmkernels.ops.decoder_step.layer import Settings, Weights, run_layer, shapes
 from mmkernels.ops.dense.op import fused_qkv
 from mmkernels.runtime import verdicts
-from mmkernels.runtime.accuracy import compare
+from mmkernels.runtime.accuracy import compare, excess_errors
 from mmkernels.runtime.backends import KERNEL_DTYPES, obstacle
 from mmkernels.runtime.gpu_calls import KernelRefused
 from mmkernels.runtime.registry import OPS
@@ -89,6 +91,31 @@ def _check(function: Callable[..., Any], inputs: list[Any]) -> tuple[str, str]:
     return back_ends, "; ".join(problems) or ("ok" if back_ends else "did not run")
 
 
+def _check_decoder_step(dtype: torch.dtype) -> tuple[str, str]:
+    """It serves only inference, so it has no gradients to compare."""
+    settings = Settings(1e-5, 1e-5, 1e-5, 1e-5, 0.125, 3)
+    weights = [
+        (torch.randn(shape) * shape[-1] ** (0.5 - len(shape) / 2)).to(dtype) for shape in shapes(136, 300, 4, 2, 64)
+    ]
+    x, cos, sin, *cache = [
+        torch.randn(shape).to(dtype) for shape in [(2, 1, 136), *[(2, 1, 64)] * 2, *[(2, 2, 150, 64)] * 2]
+    ]
+
+    def attend(q: Tensor, *added: Tensor) -> Tensor:
+        k, v = [torch.cat((held[:, :, :-1].to(q), new), 2) for held, new in zip(cache, added, strict=True)]
+        return decoder_attention(q, k, v, None, False, settings.scale).reshape(len(q), 1, -1)
+
+    def plainly(dtype: torch.dtype) -> Tensor:
+        with mmkernels.backend("reference"):
+            own = Weights._make(weight.to(dtype) for weight in weights)
+            return run_layer(x.to(dtype), (cos.to(dtype), sin.to(dtype)), own, settings, attend)
+
+    with mmkernels.trace() as ran:
+        actual = run_layers(x, (cos, sin), None, weights, cache, settings)
+    problems = excess_errors("the output", actual, plainly(dtype), plainly(torch.float64), 2)
+    return ", ".join(where for _, where in ran), "; ".join(problems) or "ok"
+
+
 def run(arguments: argparse.Namespace) -> int:
     torch.manual_seed(0)
     if reason := obstacle(arguments.device):
@@ -100,6 +127,8 @@ def run(arguments: argparse.Namespace) -> int:
         for dtype in KERNEL_DTYPES
         for name, (function, inputs) in _cases(arguments.device, dtype).items()
     ]
+    if arguments.device.type == "cpu":
+        rows += [("decoder_step, forward only", str(dtype), *_check_decoder_step(dtype)) for dtype in KERNEL_DTYPES]
     common.print_table(("op, forward and backward", "dtype", "back end", "result"), rows)
     failed = sum(row[3] != "ok" for row in rows)
     print(f"{len(rows) - failed} passed, {failed} failed")

@@ -26,6 +26,7 @@ BUGS = {
         "next[visual[i] != 0]++",
         "(next[visual[i] != 0]++ + 1) % tokens",
     ),
+    "C++: spans not rescaled": ("decoder_step", "csrc/cpu/cached_attention.h", "std::exp2(span.top - top)", "1"),
     "C++: skipped prefix key": (
         "attention",
         "csrc/cpu/attention.h",

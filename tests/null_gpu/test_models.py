@@ -140,3 +140,23 @@ def test_compiled_code_keeps_the_vendor_kernels(trains):
         model(pixels(dtype=torch.float32))
     assert "scaled_dot_product" in graphs[0]
     assert "ops.mmkernels" not in graphs[0]
+
+
+@torch.no_grad()
+def test_a_decoding_step_launches_less_and_never_waits():
+    stock = hf.AutoModelForCausalLM.from_config(text_config("qwen3"), dtype=torch.bfloat16).eval().cuda()
+    model, counted = copy.deepcopy(stock), []
+    mmkernels.patch(model)
+    ids = torch.zeros(2, 200, dtype=torch.long, device="cuda")
+    for each in (stock, model):
+        each(ids, past_key_values=(cache := hf.DynamicCache()))
+        each(ids[:, :1], past_key_values=cache)
+        address = cache.layers[0].keys.data_ptr()
+        with null_gpu.count() as counts, mmkernels.trace() as ran:
+            each(ids[:, :1], past_key_values=cache)
+        counted.append(counts)
+    assert ran["decoder_step", "ops"] == 1
+    assert {op for op, where in ran if where == "gpu"} == {"rms_norm", "apply_rope", "gated_activation"}
+    assert cache.layers[0].keys.data_ptr() == address
+    assert counted[1].launches <= 0.6 * counted[0].launches
+    assert counted[1].syncs == counted[0].syncs == 0

@@ -58,3 +58,30 @@ def decoder_attention(q, k, v, mask, causal, scale):
 
 def attention(q, k, v, **options):
     return attention_weights(q, k, **options) @ v
+
+
+def decoder_layer(x, cos, sin, mask, weights, keys, values, settings):
+    """One token, `x` [B, 1, C], after the cached `keys` and `values`. Returns the output and the longer cache."""
+
+    def norm(x, weight, epsilon):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return x if weight is None else weight * (wide / (wide.square().mean(-1, True) + epsilon).sqrt()).to(x.dtype)
+
+    def linear(x, name):
+        return torch.nn.functional.linear(x, getattr(weights, name), getattr(weights, f"{name}_bias"))
+
+    normed = norm(x, weights.attention_norm, settings.attention_epsilon)
+    q, k, v = [linear(normed, name).view(len(x), -1, 1, keys.shape[3]) for name in "qkv"]
+    q = rope(norm(q, weights.q_norm, settings.q_epsilon), cos, sin)
+    keys = torch.cat((keys, rope(norm(k, weights.k_norm, settings.k_epsilon), cos, sin)), 2)
+    values = torch.cat((values, v), 2)
+    attended = decoder_attention(q, keys, values, None if mask is None else mask[:, 0], False, settings.scale)
+    x = x + linear(attended.reshape(len(x), 1, -1), "output")
+    normed = norm(x, weights.mlp_norm, settings.mlp_epsilon)
+    activation = [
+        torch.nn.functional.gelu,
+        lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+        lambda x: x * torch.sigmoid(1.702 * x),
+        torch.nn.functional.silu,
+    ][settings.activation]
+    return x + linear(activation(linear(normed, "gate")) * linear(normed, "up"), "down"), keys, values

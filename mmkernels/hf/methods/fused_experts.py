@@ -17,7 +17,7 @@ def applies(attention: Any, form: Form, plan: RoutingPlan | None, inputs: Mappin
         isinstance(rope, (tuple, list))
         and rope[0].shape[1:] == (x.shape[1], attention.head_dim)
         and (plan is None or plan.order.shape[1] == x.shape[1])
-        and still_holds(attention, form.checked)  # type: ignore[arg-type]
+        and still_holds(attention, form.checked)
     )
 
 

@@ -19,7 +19,9 @@ _MOST_ROOM = 64  # tokens
 _NAMES = ("keys", "values")
 
 
-def growable_layers(cache: Cache, indices: Sequence[int], x: Tensor, heads: int, head_dim: int) -> list[DynamicLayer] | None:
+def growable_layers(
+    cache: Cache, indices: Sequence[int], x: Tensor, heads: int, head_dim: int
+) -> list[DynamicLayer] | None:
     """None unless each layer would only append, and holds equally many tokens of x's batch, dtype and device."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         return None

@@ -43,10 +43,12 @@ def is_layer(module: nn.Module) -> bool:
 def recognise(layer: nn.Module) -> LayerWiring:
     children = dict(layer.named_children())
     if sum(wiring_of(child, norms.forward) is not None for child in children.values()) != 2 or len(children) != 4:
-        raise Unrecognised("in decoding, it is not two of Llama's RMSNorms, an attention and an MLP")
+        raise Unrecognised("it is not two of Llama's RMSNorms, an attention and an MLP")
     (attention,) = [name for name, child in children.items() if getattr(child, "is_causal", False)]
     if (form := rotary_attention.recognise(children[attention])) is None:
-        raise Unrecognised("in decoding, its attention is not Q, K and V with rotate-half RoPE")
+        raise Unrecognised("its attention is not Q, K and V with rotate-half RoPE")
+    if not {"head_dim", "layer_idx"} <= vars(children[attention]).keys():
+        raise Unrecognised("its attention does not say its head size and its place in the cache")
     names = list(inspect.signature(type(layer).forward).parameters)[2:]
     if set(names) - {*USED, *PASSED_ON}:
         raise Unrecognised("its forward has other arguments")
@@ -66,7 +68,7 @@ def recognise(layer: nn.Module) -> LayerWiring:
     if received != [marks]:
         raise Unrecognised("its forward passes other arguments to its attention")
     if (wiring := wiring_of(children[mlp], mlps.forward)) is None or wiring.up is None:
-        raise Unrecognised("in decoding, its MLP is not a gated one")
+        raise Unrecognised("its MLP is not a gated one")
 
     def wired(stand_in: nn.Module, x: Tensor, **_: object) -> Tensor:
         x = x + mix(stand_in.get_submodule(attention_norm)(x))
@@ -91,7 +93,9 @@ def recognise_loop(owner: nn.Module, name: str) -> LoopWiring | None:
 
 def _recognise_loop(owner: nn.Module, name: str) -> LoopWiring:
     forward = type(owner).forward
-    if not has_stock_forward(owner) or any(step.opname == "STORE_ATTR" for step in dis.get_instructions(inspect.unwrap(forward))):
+    if not has_stock_forward(owner) or any(
+        step.opname == "STORE_ATTR" for step in dis.get_instructions(inspect.unwrap(forward))
+    ):
         raise Unrecognised("its forward can't run on a copy of the module")
     x = torch.zeros(1, 1, 8)
     outputs: list[object] = []  # nothing can be computed from these
@@ -112,7 +116,9 @@ def _recognise_loop(owner: nn.Module, name: str) -> LoopWiring:
         return call
 
     stubs = {child: other_child(child) for child in owner._modules} | {name: [layer] * len(getattr(owner, name))}
-    result = forward(view_with(owner, stubs), inputs_embeds=x, attention_mask=x[None, ..., :1], use_cache=False, return_dict=True)
+    result = forward(
+        view_with(owner, stubs), inputs_embeds=x, attention_mask=x[None, ..., :1], use_cache=False, return_dict=True
+    )
     if len(takers) != 1 or not takers[0] or any(value is not x for value in result.values()):
         raise Unrecognised("the layers' outputs go elsewhere too")
     others = frozenset(inspect.signature(forward).parameters) - _LOOP_ARGUMENTS

@@ -1,8 +1,8 @@
-"""A decoding step of a whole language model, with next to no Python between its layers.
+"""Inference through a language model, with next to no Python between its layers.
 
 The model's own forward runs, on a view of it whose layers only note their calls. They are all carried out when their
-result is needed, by the last norm. On a CPU, layers in a row are then one call of one kernel. Elsewhere they run on
-their weights, op by op. A layer with hooks, LoRA or the like is called as ever.
+result is needed, by the last norm. For one new token on a CPU, layers in a row are then one call of one kernel.
+Otherwise they run on their weights, op by op. A layer with hooks, LoRA or the like is called as ever.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ from mmkernels.hf.speed.decoder_check import LoopWiring
 from mmkernels.hf.speed.decoder_plan import SLOTS, Parts, Plan, Plans, Run
 from mmkernels.hf.speed.rotary_attention import CACHE_NAMES, attend_heads, function_of
 from mmkernels.ops.decoder_step import cpu
-from mmkernels.ops.decoder_step.layer import Weights, step
+from mmkernels.ops.decoder_step.layer import Weights, run_layer
 from mmkernels.runtime import backends, private_torch
 from mmkernels.runtime.private_torch import pass_through
 
@@ -36,7 +36,11 @@ _OUTPUTS = ("output_hidden_states", "output_attentions")
 def forward(
     model: nn.Module, stock: Callable[..., Any], wiring: LoopWiring, plans: Plans, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if torch.compiler.is_compiling() or args or not (is_class_method(stock) and _is_step(model, wiring, kwargs)):
+    if (
+        torch.compiler.is_compiling()
+        or args
+        or not (is_class_method(stock) and _is_plain_inference(model, wiring, kwargs))
+    ):
         return stock(*args, **kwargs)
     layers = model._modules[wiring.layers]
     if type(layers) is not nn.ModuleList or not (plan := plans.current(layers)).parts:
@@ -46,10 +50,10 @@ def forward(
     return type(model).forward(view_with(model, {wiring.layers: noting, wiring.last: calls.finish}), **kwargs)
 
 
-def _is_step(model: nn.Module, wiring: LoopWiring, inputs: Arguments) -> bool:
-    """Whether this is plain inference on one new text token of each sequence, which nothing watches."""
+def _is_plain_inference(model: nn.Module, wiring: LoopWiring, inputs: Arguments) -> bool:
+    """Whether this is inference that nothing watches, on tokens that no experts route."""
     tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
-    if torch.is_grad_enabled() or type(tokens) is not Tensor or tokens.shape[1:2] != (1,) or not len(tokens):
+    if torch.is_grad_enabled() or type(tokens) is not Tensor or not tokens.numel():
         return False
     if current.call.routing is not None or not backends.use_kernels(tokens) or private_torch.is_any_autocast_enabled():
         return False
@@ -107,18 +111,23 @@ def _run(run: Run, x: Tensor, arguments: Arguments) -> Tensor:
 
     cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
     cached = None
-    if cache_name is not None and is_stock_sdpa(run.parts[0].attention):
+    if x.shape[1] == 1 and cache_name is not None and is_stock_sdpa(run.parts[0].attention):
         cached = growing.growable_layers(arguments[cache_name], run.cache_indices, x, sizes.kv_heads, sizes.head_dim)
     mask = arguments.get("attention_mask")
-    if cached is not None and cpu.serves(x) and are_plain(arguments) and _hides_keys(mask, x, cached[0].keys.shape[2] + 1):
-        return cpu.steps(x, rope, mask, weights, growing.lengthen(cached), run.settings)
+    if (
+        cached is not None
+        and cpu.serves(x)
+        and are_plain(arguments)
+        and _hides_keys(mask, x, cached[0].keys.shape[2] + 1)
+    ):
+        return cpu.run_layers(x, rope, mask, weights, growing.lengthen(cached), run.settings)
 
     function = function_of(run.parts[0].attention, run.parts[0].form, x)
     if cached is not None:
         arguments = {**arguments, cache_name: growing.Appender(arguments[cache_name])}
     for index, parts in enumerate(run.parts):
         own = Weights._make(weights[index * SLOTS : (index + 1) * SLOTS])
-        x = step(x, rope, own, run.settings, partial(_attend, parts, function, arguments))
+        x = run_layer(x, rope, own, run.settings, partial(_attend, parts, function, arguments))
     backends.record("decoder_step", "ops")
     return x
 
@@ -129,11 +138,11 @@ def _attend(parts: Parts, function: Callable[..., Any], arguments: Arguments, *h
 
 def _fits(rope: object, x: Tensor, head_dim: int) -> bool:
     """Whether these are a cosine and a sine for all channels of a head."""
-    if not isinstance(rope, (tuple, list)) or list(map(type, rope)) != [Tensor, Tensor] or x.shape[1] != 1:
+    if not isinstance(rope, (tuple, list)) or list(map(type, rope)) != [Tensor, Tensor]:
         return False
     cos, sin = rope
     is_alike = (cos.dtype, cos.device) == (sin.dtype, sin.device) == (x.dtype, x.device)
-    return is_alike and cos.shape == sin.shape and cos.shape in ((1, 1, head_dim), (len(x), 1, head_dim))
+    return is_alike and cos.shape == sin.shape and cos.shape in ((1, x.shape[1], head_dim), (*x.shape[:2], head_dim))
 
 
 def _hides_keys(mask: object, x: Tensor, length: int) -> bool:

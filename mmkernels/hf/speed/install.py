@@ -12,7 +12,19 @@ from mmkernels.hf.core.overrides import has_stock_forward, override
 from mmkernels.hf.core.private_transformers import attention_name
 from mmkernels.hf.core.probe import Unrecognised, probing
 from mmkernels.hf.report import Report
-from mmkernels.hf.speed import attention, decoder_check, decoder_plan, decoding, layer_check, layers, linear, mlps, norms, replay, tower_attention
+from mmkernels.hf.speed import (
+    attention,
+    decoder_check,
+    decoder_plan,
+    decoding,
+    layer_check,
+    layers,
+    linear,
+    mlps,
+    norms,
+    replay,
+    tower_attention,
+)
 from mmkernels.hf.speed.whole_layer import Plans
 from mmkernels.nn.plain import fast_linear
 from mmkernels.runtime import backends, gemm
@@ -70,7 +82,9 @@ class _Installer:
             raise Unrecognised(*outcome.args)
         return outcome  # type: ignore[return-value]
 
-    def each(self, summary: str, modules: list[nn.Module], speed_up: Callable[[nn.Module], object]) -> None:
+    def each(
+        self, summary: str, modules: list[nn.Module], speed_up: Callable[[nn.Module], object], fate: str = "left stock"
+    ) -> None:
         """`summary` has a place for the number of modules that are sped up, and one for the number found."""
         left: Counter[tuple[str, str]] = Counter()
         for module in modules:
@@ -80,7 +94,7 @@ class _Installer:
                 left[type(module).__name__, str(reason)] += 1
         if modules:
             self.report.changes.append(summary.format(len(modules) - left.total(), len(modules)))
-        self.report.notes += [f"{count} x {name} left stock: {reason}" for (name, reason), count in left.items()]
+        self.report.notes += [f"{count} x {name} {fate}: {reason}" for (name, reason), count in left.items()]
 
     def replace(
         self,
@@ -134,7 +148,7 @@ class _Installer:
                 raise Unrecognised(f"{type(owner).__name__} does more than pass one layer's output to the next")
             wirings[layer] = self.recognise(decoder_check.recognise, layer)
 
-        self.each("fused decoding steps in {} of {} layers", found, add)
+        self.each("fused inference in {} of {} decoder layers", found, add, "run part by part")
         if wirings:
             override(owner, "forward", decoding.forward, loop, decoder_plan.Plans(wirings))
 

@@ -17,7 +17,7 @@ from mmkernels.ops.routed.op import finish_qkv
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
-_RECORDED = "mmkernels_probe"
+_RECORDED = "mmkernels_rotary_probe"
 CACHE_NAMES = ("cache", "past_key_values")
 USED = ("hidden_states", "position_embeddings", "attention_mask", *CACHE_NAMES)
 PASSED_ON = ("self", "kwargs", "position_ids", "use_cache", "output_attentions")
@@ -27,7 +27,7 @@ class Form(NamedTuple):
     eager: AttentionFunction
     cache_takes_options: bool
     options: tuple[dict[str, object], ...]  # what the attention function is told, in evaluation and in training
-    checked: Checked | None = None
+    checked: Checked
 
 
 def function_of(attention: nn.Module, form: Form, x: Tensor) -> AttentionFunction:
@@ -103,12 +103,12 @@ def _recognise(attention: Any) -> Form:
         options.append({name: value for name, value in stock.options.items() if name != "position_ids"})
         if not all(isinstance(value, (int, float, type(None))) for value in options[-1].values()):
             raise Unrecognised("it gives the attention function more tensors")
-        form = Form(eager, "kwargs" in stock.cached, (options[0], options[-1]))
+        form = Form(eager, "kwargs" in stock.cached, (options[0], options[-1]), probe.checked())
         ours, actual = run(partial(_attend_plainly, probe.stand_in, form))
         is_told_the_same = stock.cached == ours.cached and stock.options.keys() == ours.options.keys()
         if not (is_told_the_same and agree(ours.tensors, stock.tensors) and agree(actual, expected)):
             raise Unrecognised("its forward gives other values")
-    return form._replace(checked=probe.checked())
+    return form
 
 
 def _attend_plainly(stand_in: Any, form: Form, **inputs: Any) -> tuple[Tensor, Any]:

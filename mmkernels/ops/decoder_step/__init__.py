@@ -1,1 +1,1 @@
-"""One new token of each sequence through pre-RMSNorm decoder layers, on their weights. It serves only inference."""
+"""New tokens through pre-RMSNorm decoder layers, on their weights. It serves only inference."""

@@ -1,4 +1,4 @@
-"""What a layer computes, op by op, on any device. The CPU kernel does the same in one call."""
+"""What a layer computes, op by op, on any device. For one token, the CPU kernel does the same in one call."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,8 +9,11 @@ from torch.nn import functional
 from mmkernels.ops.activation.op import activate
 from mmkernels.ops.activation.reference import KINDS
 from mmkernels.ops.add_norm.op import _rms_norm
-from mmkernels.ops.dense.op import linear
+from mmkernels.ops.dense.op import dense_qkv, linear
 from mmkernels.ops.rope.op import rotate
+
+Rope = tuple[Tensor, Tensor]  # the cosine and the sine, [B or 1, T, D]
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Weights(NamedTuple):
@@ -45,29 +48,31 @@ class Settings(NamedTuple):
     activation: int  # an index into KINDS
 
 
-def step(
-    x: Tensor,
-    rope: tuple[Tensor, Tensor],
-    weights: Weights,
-    settings: Settings,
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-) -> Tensor:
-    """`x` is ``[B, 1, C]``. `attend` gets q, k and v as ``[B, heads, 1, D]`` and returns ``[B, 1, heads * D]``."""
+def run_layer(x: Tensor, rope: Rope, weights: Weights, settings: Settings, attend: Attend) -> Tensor:
+    """`x` is ``[B, T, C]``. `attend` gets q, k and v as ``[B, heads, T, D]`` and returns ``[B, T, heads * D]``."""
     product = linear if x.is_cpu else functional.linear
-    heads = (x.shape[0], -1, 1, rope[0].shape[2])
-    normed = _rms_norm(x, weights.attention_norm, settings.attention_epsilon)
-    q, k = product(normed, weights.q, weights.q_bias), product(normed, weights.k, weights.k_bias)
-    v = product(normed, weights.v, weights.v_bias)
-    if weights.q_norm is not None:
-        q = _rms_norm(q.view(heads), weights.q_norm, settings.q_epsilon).view(q.shape)
-        k = _rms_norm(k.view(heads), weights.k_norm, settings.k_epsilon).view(k.shape)
-    attended = attend(rotate(q, *rope, False).view(heads), rotate(k, *rope, False).view(heads), v.view(heads))
-    x = product(attended, weights.output, weights.output_bias).add_(x)
-
+    x = product(attend(*_heads(x, rope, weights, settings)), weights.output, weights.output_bias).add_(x)
     normed = _rms_norm(x, weights.mlp_norm, settings.mlp_epsilon)
     gate, up = product(normed, weights.gate, weights.gate_bias), product(normed, weights.up, weights.up_bias)
     hidden = activate(gate, None, up, KINDS[settings.activation], owns_x=True)
+    del normed, gate, up  # before the last product, where memory would peak
     return product(hidden, weights.down, weights.down_bias).add_(x)
+
+
+def _heads(x: Tensor, rope: Rope, weights: Weights, settings: Settings) -> list[Tensor]:
+    normed = _rms_norm(x, weights.attention_norm, settings.attention_epsilon)
+    matrices, biases = (weights.q, weights.k, weights.v), (weights.q_bias, weights.k_bias, weights.v_bias)
+    q, k, v = (
+        dense_qkv(normed, matrices, biases) if x.is_cpu else map(functional.linear, [normed] * 3, matrices, biases)
+    )
+    (batch, length, _), head_dim = x.shape, rope[0].shape[2]
+    if weights.q_norm is not None:
+        q = _rms_norm(q.view(-1, head_dim), weights.q_norm, settings.q_epsilon).view(q.shape)
+        k = _rms_norm(k.view(-1, head_dim), weights.k_norm, settings.k_epsilon).view(k.shape)
+    rotated = rotate(q, *rope, False), rotate(k, *rope, False), v
+    if length == 1:  # which saves the host three calls
+        return [rows.view(batch, -1, 1, head_dim) for rows in rotated]
+    return [rows.view(batch, length, -1, head_dim).transpose(1, 2) for rows in rotated]
 
 
 def shapes(width: int, inner: int, heads: int, kv_heads: int, head_dim: int) -> list[tuple[int, ...]]:
