@@ -141,12 +141,14 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     return _C._is_alias_of(first, second)
 
 
-_storage_users = getattr(_C, "_storage_Use_Count", None) if hasattr(Tensor, "_use_count") else None
+_tensor_users, _storage_users = getattr(Tensor, "_use_count", None), getattr(_C, "_storage_Use_Count", None)
 
 
 def count_owners(tensor: Tensor) -> tuple[int, ...]:
     """Counts that rise when C++ code or another tensor holds this one or its memory. Empty if that can't be told."""
-    return () if _storage_users is None else (tensor._use_count(), _storage_users(tensor.untyped_storage()._cdata))
+    if _tensor_users is None or _storage_users is None:
+        return ()
+    return _tensor_users(tensor), _storage_users(tensor.untyped_storage()._cdata)
 
 
 @contextmanager

@@ -159,4 +159,4 @@ def test_a_decoding_step_launches_less_and_never_waits():
     assert {op for op, where in ran if where == "gpu"} == {"rms_norm", "apply_rope", "gated_activation"}
     assert cache.layers[0].keys.data_ptr() == address
     assert counted[1].launches <= 0.6 * counted[0].launches
-    assert counted[1].syncs == counted[0].syncs == 0
+    assert counted[1].synchronisations == counted[0].synchronisations == 0

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from mmkernels.hf.core.overrides import is_library_code
 from mmkernels.runtime.private_torch import count_owners
@@ -20,7 +20,7 @@ _NAMES = ("keys", "values")
 
 
 def growable_layers(
-    cache: Cache, indices: Sequence[int], x: Tensor, heads: int, head_dim: int
+    cache: object, indices: Sequence[int], x: Tensor, heads: int, head_dim: int
 ) -> list[DynamicLayer] | None:
     """None unless each layer would only append, and holds equally many tokens of x's batch, dtype and device."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
@@ -91,11 +91,11 @@ def _with_room(held: Tensor, longer: tuple[int, int, int, int]) -> Tensor:
 class Appender:
     """Takes the place of a cache whose layers are `growable_layers`."""
 
-    def __init__(self, cache: DynamicCache) -> None:
-        self.layers = cache.layers
+    def __init__(self, layers: dict[int, DynamicLayer]) -> None:
+        self.layers = layers
 
     def update(self, key: Tensor, value: Tensor, index: int, **_: object) -> tuple[Tensor, Tensor]:
-        keys, values = lengthen(self.layers[index : index + 1])
+        keys, values = lengthen([self.layers[index]])
         keys.narrow(2, -1, 1).copy_(key)
         values.narrow(2, -1, 1).copy_(value)
         return keys, values

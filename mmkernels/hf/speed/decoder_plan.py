@@ -114,7 +114,7 @@ class Run:
     def weights(self, x: Tensor) -> list[Tensor | None] | None:
         """Each layer's `Weights` in turn, or None if they don't fit `x`. They are read at each step, since they may be
         swapped, moved or sharded."""
-        weights = list(map(dict.get, self._tables, self._names))
+        weights: list[Tensor | None] = list(map(dict.get, self._tables, self._names))
         present = [weight for weight in weights if weight is not None]
         if self._is_unchanged is None or list(map(type, weights)) != self._types or not self._is_unchanged(*present):
             if not self._are_plain(weights):

@@ -76,7 +76,7 @@ class _Calls:
 
     def note(self, layer: nn.Module, x: "Tensor | _Calls", /, **arguments: Any) -> "_Calls":
         """Returns itself for the layer's output, so that nothing can be computed from that unnoticed."""
-        if not self.groups:
+        if not self.groups and isinstance(x, Tensor):
             self.x = x
         elif x is not self:
             raise RuntimeError("a layer of the patched decoder got something else than the last one's output")
@@ -102,29 +102,22 @@ def _are_same(first: Arguments, second: Arguments) -> bool:
 
 
 def _run(run: Run, x: Tensor, arguments: Arguments) -> Tensor:
-    rope, sizes = arguments.get("position_embeddings"), run.sizes
+    rope, sizes = arguments.get("position_embeddings", ()), run.sizes
     is_plain = type(x) is Tensor and x.dim() == 3 and backends.use_kernels(x) and _fits(rope, x, sizes.head_dim)
     if not is_plain or is_recording_outputs() or (weights := run.weights(x)) is None:
         for parts in run.parts:
             x = parts.layer(x, **arguments)
         return x
 
-    cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
-    cached = None
-    if x.shape[1] == 1 and cache_name is not None and is_stock_sdpa(run.parts[0].attention):
-        cached = growing.growable_layers(arguments[cache_name], run.cache_indices, x, sizes.kv_heads, sizes.head_dim)
-    mask = arguments.get("attention_mask")
-    if (
-        cached is not None
-        and cpu.serves(x)
-        and are_plain(arguments)
-        and _hides_keys(mask, x, cached[0].keys.shape[2] + 1)
-    ):
-        return cpu.run_layers(x, rope, mask, weights, growing.lengthen(cached), run.settings)
+    first, name = run.parts[0], next((name for name in CACHE_NAMES if name in arguments), "")
+    may_grow = x.shape[1] == 1 and is_stock_sdpa(first.attention)
+    cache, mask = arguments.get(name), arguments.get("attention_mask")
+    if may_grow and (cached := growing.growable_layers(cache, run.cache_indices, x, sizes.kv_heads, sizes.head_dim)):
+        if cpu.serves(x) and are_plain(arguments) and _hides_keys(mask, x, cached[0].keys.shape[2] + 1):
+            return cpu.run_layers(x, rope, mask, weights, growing.lengthen(cached), run.settings)
+        arguments = {**arguments, name: growing.Appender(dict(zip(run.cache_indices, cached, strict=True)))}
 
-    function = function_of(run.parts[0].attention, run.parts[0].form, x)
-    if cached is not None:
-        arguments = {**arguments, cache_name: growing.Appender(arguments[cache_name])}
+    function = function_of(first.attention, first.form, x)
     for index, parts in enumerate(run.parts):
         own = Weights._make(weights[index * SLOTS : (index + 1) * SLOTS])
         x = run_layer(x, rope, own, run.settings, partial(_attend, parts, function, arguments))
