@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from mmkernels.hf.core.overrides import is_library_code
 from mmkernels.runtime.private_torch import count_owners
@@ -20,7 +20,7 @@ _NAMES = ("keys", "values")
 
 
 def growable_layers(
-    cache: object, indices: Sequence[int], x: Tensor, heads: int, head_dim: int
+    cache: Cache | None, indices: Sequence[int], x: Tensor, heads: int, head_dim: int
 ) -> list[DynamicLayer] | None:
     """None unless each layer would only append, and holds equally many tokens of x's batch, dtype and device."""
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
