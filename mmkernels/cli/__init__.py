@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 from mmkernels import __version__
-from mmkernels.cli import ask, bench, check, demo, info, train, tune
+from mmkernels.cli import ask, bench, check, demo, distill, info, train, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mmkernels", description="Fused kernels for multimodal LLMs.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
-    for module in (demo, ask, bench, train, check, tune, info):
+    for module in (demo, ask, bench, distill, train, check, tune, info):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

@@ -124,7 +124,7 @@ def _quick_collections() -> Iterator[None]:
 
 
 @_quick_collections()
-def measure(providers: Sequence[Provider], job: str, rounds: int, progress: Callable[[str], None]) -> None:
+def time_in_turns(providers: Sequence[Provider], job: str, rounds: int, progress: Callable[[str], None]) -> None:
     """`job` is "inference" or "training". Every provider gets the same treatment, and is warm for all that counts."""
     device = providers[0].model.device
     runs: dict[str, Callable[[], Figures]] = {provider.name: getattr(provider, job) for provider in providers}
@@ -141,11 +141,22 @@ def measure(providers: Sequence[Provider], job: str, rounds: int, progress: Call
             gc.collect()
             for figure, value in runs[provider.name]().items():
                 provider.samples.setdefault(figure, []).append(value)
+
+
+def measure(providers: Sequence[Provider], job: str, rounds: int, progress: Callable[[str], None]) -> None:
+    """As `time_in_turns`, and then each provider's peak memory."""
+    time_in_turns(providers, job, rounds, progress)
     progress(f"{job}: memory")
+    _measure_memory(providers, job)
+
+
+@_quick_collections()
+def _measure_memory(providers: Sequence[Provider], job: str) -> None:
     for provider in providers:
         gc.collect()
         weights = sum(tensor.nbytes for tensor in (*provider.model.parameters(), *provider.model.buffers()))
-        provider.peak_bytes[job] = weights + provider.graph_bytes + with_peak_memory(runs[provider.name], device)[1]
+        peak = with_peak_memory(getattr(provider, job), provider.model.device)[1]
+        provider.peak_bytes[job] = weights + provider.graph_bytes + peak
 
 
 def _graph_bytes(device: torch.device) -> int:

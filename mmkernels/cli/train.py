@@ -13,19 +13,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="FOLDER")
     parser.add_argument("--data", metavar="PATH", help="JSON, JSON Lines, Parquet or a saved data set")
     parser.add_argument("--eval-data", metavar="PATH", help="default: 2%% of the data is held out")
-    parser.add_argument("--media-root", metavar="FOLDER", help="where image paths start; default: beside the data")
     parser.add_argument("--start", metavar="MODEL", help="'tiny', 'paper', or a supported model's name or folder")
     parser.add_argument("--steps", type=common.positive, help="steps in each stage, instead of the recipe's length")
+    parser.add_argument("--max-length", type=common.positive)
+    parser.add_argument("--check", action="store_true", help="encode every record and list the bad ones; don't train")
+    add_run_arguments(parser)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `distill` has too."""
+    parser.add_argument("--media-root", metavar="FOLDER", help="where image paths start; default: beside the data")
     parser.add_argument("--batch-size", type=common.positive, help="samples a step on each device")
     parser.add_argument("--save-steps", type=common.positive, help="steps between checkpoints")
-    parser.add_argument("--max-length", type=common.positive)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--overwrite", action="store_true", help="replace the output's run once this one is finished")
     parser.add_argument("--skip-bad-records", action="store_true", help="train without the records that can't be used")
     parser.add_argument(
         "--ignore-keys", nargs="+", metavar="KEY", help="keys of records that are neither to be used nor refused"
     )
-    parser.add_argument("--check", action="store_true", help="encode every record and list the bad ones; don't train")
 
 
 def run(arguments: argparse.Namespace) -> None:

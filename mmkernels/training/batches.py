@@ -64,7 +64,7 @@ class Collator:
 
     def prompts(self, samples: Sequence[Sample], decoded: Sequence[Media] = ()) -> dict[str, Any]:
         """Model inputs for samples that end with a question, whole. `decoded` is their media, if that is at hand."""
-        texts = [self._text(sample, self.processor.prompt_text) for sample in samples]
+        texts = [self.render(sample, self.processor.prompt_text) for sample in samples]
         inputs = self._process(texts, decoded or [self.decode(sample) for sample in samples])
         for sample, ids in zip(samples, inputs["input_ids"], strict=True):
             self._check_media(sample, ids)
@@ -82,7 +82,7 @@ class Collator:
         return dict(self.processor(text=texts, **media, **options))
 
     def _encode(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        texts = [self._text(sample, self._conversation) for sample in samples]
+        texts = [self.render(sample, self._conversation) for sample in samples]
         inputs = self._process(texts, [self.decode(sample) for sample in samples])
         ids, real = inputs["input_ids"], inputs["attention_mask"] != 0
         answers = torch.zeros_like(real)
@@ -121,7 +121,7 @@ class Collator:
         self.chat.remember(self.processor.apply_chat_template, messages)
         return self.processor.apply_chat_template(messages)
 
-    def _text(self, sample: Sample, render: Callable[[list[Message]], str]) -> str:
+    def render(self, sample: Sample, render: Callable[[list[Message]], str]) -> str:
         if problem := self.text_problem(sample):
             raise ValueError(problem)
         try:
@@ -155,7 +155,7 @@ class Collator:
         try:
             return self._encode(samples)["input_ids"].shape[1] > self.max_length, None
         except ValueError as error:
-            return False, str(error) if samples[0].where in str(error) else f"{samples[0].where}: {error}"
+            return False, samples[0].problem(error)
 
 
 class CheckingCollator:

@@ -111,10 +111,15 @@ class Data:
         return Subset(manifest, training), Subset(manifest, held_out)
 
 
+def draw_lots(digests: np.ndarray, seed: int) -> np.ndarray:
+    """A number from 0 to 1 for each uint64, which depends on it and the seed alone."""
+    salt = int.from_bytes(blake2b(str(seed).encode(), digest_size=8).digest())
+    return (digests ^ np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15) / 2.0**64  # the odd factor mixes the bits
+
+
 def held_out_mask(digests: np.ndarray, share: float, seed: int) -> np.ndarray:
     """Each record draws a lot from its own digest. Only data too small to fill both sides has one record moved."""
-    salt = int.from_bytes(blake2b(str(seed).encode(), digest_size=8).digest())
-    lots = (digests ^ np.uint64(salt)) * np.uint64(0x9E3779B97F4A7C15) / 2.0**64  # the odd factor mixes the bits
+    lots = draw_lots(digests, seed)
     is_held = lots < share
     if share and not is_held.any():
         is_held[lots.argmin()] = True

@@ -8,6 +8,9 @@ bad_records.txt      the records that were skipped
 model/               the last stage's result; its presence means the run is finished
 replacement-1/       a run of the same layout, which takes this one's place when it is finished
 mmkernels-cache/     large data, until the run is finished
+held_out.json        a distillation's table
+
+A distillation's folder is itself the checkpoint. Its model's files end up beside these, and run.json lists them.
 """
 
 import json
@@ -27,7 +30,8 @@ from mmkernels.training.recipe import Recipe, Stage
 
 FORMAT = 2
 COMPLETE = "complete"  # a file written last, so a checkpoint that a kill cut short is never resumed
-BAD_RECORDS, DATA_CACHE, LOG = "bad_records.txt", "mmkernels-cache", "log.jsonl"
+BAD_RECORDS, DATA_CACHE, LOG, HELD_OUT = "bad_records.txt", "mmkernels-cache", "log.jsonl", "held_out.json"
+MODEL_FILES = "model_files"  # the key in run.json; a run that begins with it has its model moved up
 _RECIPE, _STATE, _MODEL, _LOCK = "recipe.json", "run.json", "model", ".lock"
 # A finished replacement has the first name while the old run is deleted, and the second while it moves up.
 _REPLACING, _MOVING = "replacement-finished", "replacement-moving"
@@ -73,6 +77,10 @@ class Run:
     @property
     def is_format_1(self) -> bool:
         return self.state["format"] == 1
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / _MODEL).exists() or bool(self.state.get(MODEL_FILES))
 
     @property
     def stage_folders(self) -> list[Path]:
@@ -122,7 +130,8 @@ class Run:
 
     def delete(self) -> None:
         """Only what the run wrote. The recipe names the stages' folders, so it goes after them."""
-        names = (_MODEL, LOG, BAD_RECORDS, _RECIPE, _STATE)
+        model_files = [Path(name).name for name in self.state.get(MODEL_FILES, ())]
+        names = (*model_files, _MODEL, LOG, BAD_RECORDS, HELD_OUT, _RECIPE, _STATE)
         for path in (*self.stage_folders, *(self.folder / name for name in names)):
             _remove(path)
 
@@ -179,8 +188,9 @@ def hold(output: Path) -> Iterator[None]:
 def choose_run(output: Path, recipe: Recipe, overwrite: bool, has_same_data: Callable[[Run], bool]) -> tuple[Run, bool]:
     """The run to continue or the place for a new one, and whether it is to be continued."""
     was_replaced = _complete_replacement(output)
+    _lift_model(output)
     current = Run(output)
-    is_finished = (output / _MODEL).exists()
+    is_finished = current.is_finished
     if is_finished and not overwrite:
         raise ValueError(f"{output} holds a finished run; choose another folder, or pass --overwrite")
     candidates = [current] if current.recipe and (was_replaced or not is_finished) else []
@@ -214,7 +224,22 @@ def finish(output: Path, run: Run) -> Path:
         for abandoned in _replacements(output):
             _remove(abandoned.folder)
     _remove(output / DATA_CACHE)
-    return output / _MODEL
+    _lift_model(output)
+    return output if MODEL_FILES in run.state else output / _MODEL
+
+
+def _lift_model(output: Path) -> None:
+    """Make the folder of a finished distillation its checkpoint. Each step can be repeated."""
+    run, model = Run(output), output / _MODEL
+    if MODEL_FILES not in run.state or not model.exists():
+        return
+    run.note({MODEL_FILES: sorted({*run.state[MODEL_FILES], *os.listdir(model)})})
+    for path in (*run.stage_folders, output / DATA_CACHE):
+        _remove(path)
+    for path in sorted(model.iterdir(), key=lambda path: path.name == "config.json"):  # without which nothing loads
+        _remove(output / path.name)
+        path.replace(output / path.name)
+    model.rmdir()
 
 
 def _complete_replacement(output: Path) -> bool:

@@ -29,6 +29,7 @@ class Reading(NamedTuple):
     ignore_keys: Collection[str] = ()
     splits: Sequence[str] = TRAINING_SPLITS
     as_format_1: bool = False  # a run of that format passed over all but a few keys
+    needs_answers: bool = True
 
 
 class _Row(NamedTuple):
@@ -98,7 +99,7 @@ class Manifest(Sequence[Sample]):
                     if reading.as_format_1:
                         record = _format_1_keys(record)
                 try:
-                    row = self._row(parse_record(where, record, reading.ignore_keys))
+                    row = self._row(parse_record(where, record, reading.ignore_keys, reading.needs_answers))
                 except (ValueError, RecursionError) as error:
                     self.problems.append(f"{where}: {error}")
                     continue

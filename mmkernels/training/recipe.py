@@ -57,7 +57,7 @@ class Recipe:
     ignore_keys: list[str] = field(default_factory=list)  # of records, which would otherwise be used or refused
 
     def __post_init__(self) -> None:
-        check_table("the recipe", vars(self), Recipe)
+        check_table("the recipe", vars(self), type(self))
         check_table("[model]", self.model, ModelSpec)
         check_keys("[patch]", self.patch, list(inspect.signature(patch).parameters)[2:])
 

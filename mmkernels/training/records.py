@@ -16,6 +16,8 @@ Message = dict[str, Any]  # a turn, as chat templates take it
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 _PLACEHOLDER = re.compile(r"<(image|video)>")
 _USED_KEYS = frozenset(("id", "conversations", "messages", "system", "image", "images", "video", "videos"))
+# A record that has one of these but no turns was meant to have some.
+_TURN_NAMES = frozenset(("system", "question", "prompt", "query", "instruction", "answer"))
 _TURN_KEYS = frozenset(("from", "value", "role", "content"))
 _VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv")
 _MEDIA_SUFFIXES = (
@@ -34,18 +36,27 @@ class Sample(NamedTuple):
     images: list[Any]  # each a Medium
     videos: list[Any]  # each a Video
 
+    def problem(self, error: Exception) -> str:
+        """The error's message, naming this sample once."""
+        return str(error) if self.where in str(error) else f"{self.where}: {error}"
+
     def with_media(self, change: Callable[[Any], Any]) -> "Sample":
         """A copy in which `change` was applied to each image, video file and frame."""
         videos = [list(map(change, video)) if isinstance(video, list) else change(video) for video in self.videos]
         return Sample(self.where, self.messages, list(map(change, self.images)), videos)
 
 
-def parse_record(where: str, record: Any, ignore_keys: Collection[str] = ()) -> Sample:
-    """Paths stay as the record has them. Raises a ValueError that says what is wrong."""
+def parse_record(where: str, record: Any, ignore_keys: Collection[str] = (), needs_answers: bool = True) -> Sample:
+    """Paths stay as the record has them. Raises a ValueError that says what is wrong.
+
+    Without `needs_answers` the turns may end with a question, and a record of media alone gives a sample with no turns.
+    """
     if not isinstance(record, dict):
         raise ValueError('a record must be an object with a list of "conversations" or "messages"')
     record = {key: value for key, value in record.items() if not _is_empty(value) and key not in ignore_keys}
     turns = _one_of(record, "conversations", "messages")
+    if turns is None and not needs_answers and not record.keys() & _TURN_NAMES:
+        turns = []
     if not isinstance(turns, list):
         raise ValueError('a record must be an object with a list of "conversations" or "messages"')
     images = [_medium(image, "image") for image in _as_list(_one_of(record, "image", "images"))]
@@ -61,11 +72,15 @@ def parse_record(where: str, record: Any, ignore_keys: Collection[str] = ()) -> 
                 f'"{key}" would not be used; rename it to "image", "video" or "system", or list it in ignore_keys'
             )
 
+    if not messages:
+        return Sample(where, [], images, videos)
     if "system" in record:
         if messages[0]["role"] == "system" or not isinstance(record["system"], str):
             raise ValueError('"system" must be text, and can\'t be combined with a system turn')
         messages.insert(0, {"role": "system", "content": _split_text(record["system"])})
-    first = _check_turns(messages)
+    if not needs_answers and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
+        messages.pop()
+    first = _check_turns(messages, needs_answers)
     for frames in (images, *(video for video in videos if isinstance(video, list))):
         if frames:
             check_frames(len(frames))
@@ -184,12 +199,14 @@ def _part(part: Any, inline: dict[str, list[Any]]) -> dict[str, Any]:
     return {"type": kind} if part.get("index") is None else {"type": kind, "index": part["index"]}
 
 
-def _check_turns(messages: list[dict[str, Any]]) -> int:
+def _check_turns(messages: list[Message], needs_answers: bool) -> int:
     """Returns the index of the first question."""
     roles = [message["role"] for message in messages]
-    first = int(roles[0] == "system")
-    if not roles[first:] or roles[first:] != ["user", "assistant"] * (len(roles[first:]) // 2):
-        raise ValueError(f"turns must alternate from human to gpt and end with gpt, got {', '.join(roles)}")
+    first = int(roles[:1] == ["system"])
+    turns = roles[first:] + ["assistant"] * (not needs_answers and roles[-1:] == ["user"])
+    if not turns or turns != ["user", "assistant"] * (len(turns) // 2):
+        ending = " and end with gpt" * needs_answers
+        raise ValueError(f"turns must alternate from human to gpt{ending}, got {', '.join(roles)}")
     for message in messages:
         if message["role"] != "user":
             has_text = message["role"] == "system"

@@ -46,7 +46,7 @@ def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False, skip_b
         return choose_run(output, recipe, overwrite, has_same_data)
 
     with hold(output) if PartialState().is_main_process else nullcontext():
-        run, resumes = _on_main(choose)
+        run, resumes = on_main(choose)
         as_format_1 = resumes and run.is_format_1
         if not as_format_1:  # such a run may have begun with values that had no effect
             _check_settings(recipe)
@@ -67,7 +67,7 @@ def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False, skip_b
                 _begin(run, recipe, data, problems)
             return run
 
-        run = _on_main(check_data)
+        run = on_main(check_data)
         data = read_data(as_format_1)
         data.skipped = run.state.get("skipped", {})
         for index in range(first, len(recipe.stages)):
@@ -75,7 +75,7 @@ def train(recipe: Recipe, output: str | Path, *, overwrite: bool = False, skip_b
                 del model
                 model, checkpoint = load_start(recipe, run.results[index - 1])[0], None
             _train_stage(recipe, index, run, model, collator, data, checkpoint, skip_bad_records)
-        return _on_main(lambda: finish(output, run))
+        return on_main(lambda: finish(output, run))
 
 
 def check(recipe: Recipe, output: str | Path) -> None:
@@ -95,7 +95,7 @@ def check(recipe: Recipe, output: str | Path) -> None:
             data.refuse(problems)
 
 
-def _on_main(function: Callable[[], T]) -> T:
+def on_main(function: Callable[[], T]) -> T:
     """Run on the main rank alone. Every rank gets the result, or the error."""
     ranks = PartialState()
     outcome: list[T | None] = [None]
@@ -131,6 +131,10 @@ def _begin(run: Run, recipe: Recipe, data: Data, problems: list[str]) -> None:
     for stage in recipe.stages:
         data.split(stage)  # raises if no record is left
     run.begin(recipe, {"data": data.fingerprints(), "skipped": data.skipped})
+    note_bad_records(run, problems)
+
+
+def note_bad_records(run: Run, problems: list[str]) -> None:
     if problems:
         with atomically(run.folder / BAD_RECORDS) as file:
             file.writelines(f"{problem}\n".encode(errors="backslashreplace") for problem in problems)

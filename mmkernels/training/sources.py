@@ -1,6 +1,7 @@
 """Streams raw records from JSON, JSON Lines, Parquet and saved data sets, holding only a few at a time."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple, TextIO, TypeVar
 MAX_RECORD_BYTES = 16_000_000  # in a JSON file
 TRAINING_SPLITS, HELD_OUT_SPLITS = ("train",), ("validation", "test")
 _TOO_LONG = f"is longer than the limit of {MAX_RECORD_BYTES // 10**6} MB"
+_IMAGE_NAME = re.compile(r"\.(a?png|jpe?g|jpe|jfif|jp2|webp|gif|bmp|tiff?|hei[cf]|avif|p[bgpn]m|tga)$", re.IGNORECASE)
+_NOT_PICTURES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")  # folders of metadata, thumbnails and deleted files
 _CHUNK = 1 << 20
 _BLANK = re.compile(r"[ \t\r\n]*")
 _ROWS_AT_ONCE = 64
@@ -48,6 +51,34 @@ def data_files(path: Path, splits: Sequence[str]) -> list[Path]:
     if not shards:
         raise ValueError(f"the folder {path} holds neither a saved data set nor Parquet files")
     return _choose_split(path, shards, splits)
+
+
+def is_image_folder(path: Path) -> bool:
+    """Whether this is a folder, and not one that `data_files` reads."""
+    has_records = any(file.name != "metadata.parquet" for file in path.glob("*.parquet"))
+    return path.is_dir() and not (
+        has_records or (path / "dataset_dict.json").exists() or (path / "state.json").exists()
+    )
+
+
+def image_files(folder: Path) -> list[str]:
+    """The paths from `folder` of the images at any depth, in order. Hidden files and other files are passed over."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found, visited = [], set()
+    for parent, children, names in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:  # links may form a loop
+            children.clear()
+            continue
+        visited.add(real)
+        children[:] = sorted(name for name in children if not name.startswith(".") and name not in _NOT_PICTURES)
+        images = [name for name in names if _IMAGE_NAME.search(name) and not name.startswith(".")]
+        found += [Path(parent, name).relative_to(folder).as_posix() for name in sorted(images)]
+    if not found:
+        raise ValueError(f"the folder {folder} holds no images (JPEG, PNG, WebP and the like), and no saved data set")
+    return found
 
 
 def _choose_split(path: Path, found: dict[str, T], splits: Sequence[str]) -> T:

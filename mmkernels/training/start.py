@@ -16,8 +16,8 @@ _PARTS = ("image_processor", "video_processor")
 _OWN_SETTINGS = ("max_tiles",)  # the processor's others describe the model, and can't change without it
 
 
-def load_start(recipe: Recipe, saved: Path | None) -> tuple[Any, Any]:
-    """Patched as the recipe says. `saved` is a checkpoint or an earlier stage's result."""
+def load_source(recipe: Recipe, saved: Path | None, dtype: torch.dtype | str = torch.float32) -> tuple[Any, Any]:
+    """The model and processor as they were saved. `saved` is a checkpoint or an earlier stage's result."""
     set_seed(recipe.seed)
     if saved is None and recipe.start in (None, *OFFLINE_MODELS):
         for source in recipe.model.values():
@@ -28,11 +28,17 @@ def load_start(recipe: Recipe, saved: Path | None) -> tuple[Any, Any]:
         raise ValueError(f"the start model's folder {recipe.start} does not exist")
     else:
         check_files(saved or Path(str(recipe.start)))
-        model, processor = from_pretrained(saved or str(recipe.start), dtype=torch.float32)
+        model, processor = from_pretrained(saved or str(recipe.start), dtype=dtype)
         if hasattr(model, "merge_and_unload"):  # a PEFT adapter; stages train whole parts
             model = model.merge_and_unload()
     if processor is None:
         raise ValueError(f"{recipe.start} has no processor files")
+    return model, processor
+
+
+def load_start(recipe: Recipe, saved: Path | None) -> tuple[Any, Any]:
+    """As `load_source`, in fp32 and patched as the recipe says."""
+    model, processor = load_source(recipe, saved)
     if not getattr(processor, "chat_template", None):
         raise ValueError(f"the processor of {recipe.start} has no chat template, which marks the answers")
     set_processor_options(processor, recipe.processor)

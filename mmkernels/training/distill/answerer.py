@@ -213,5 +213,5 @@ class _Preprocess:
                 decoded = decoded or self.collator.decode(sample)
                 (rows[question.key],), media = _split(self.collator.prompts([sample], [decoded]))
             except ValueError as error:
-                problems[question.key] = str(error) if sample.where in str(error) else f"{sample.where}: {error}"
+                problems[question.key] = sample.problem(error)
         return rows, media, problems

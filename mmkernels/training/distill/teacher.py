@@ -16,7 +16,7 @@ from mmkernels.training.stages import parts_of
 from mmkernels.training.twins import twin
 
 MAX_NEW_TOKENS = 32
-_VISUAL_PARTS = ("projector", "experts", "adapter")  # text alone passes through none of them
+VISUAL_PARTS = ("projector", "experts", "adapter")  # text alone passes through none of them
 
 
 class Teacher(Answerer):
@@ -87,7 +87,7 @@ class Teacher(Answerer):
 
         def trained(model: PreTrainedModel) -> list[Any]:
             parts = parts_of(model)
-            return [weight for part in train or _VISUAL_PARTS for weight in parts.get(part, ()) if weight not in head]
+            return [weight for part in train or VISUAL_PARTS for weight in parts.get(part, ()) if weight not in head]
 
         model, processor = twin(self.model, own=trained(self.model)), copy.copy(processor or self.processor)
         patch(model, processor, **options)
