@@ -69,6 +69,9 @@ struct ThreadPool {
   X(scatter_rows, InRows source, In rows, OutRows scattered, In cos, In sin, bool transposed)                        \
   X(project, const Matrix& x, In order, In text_count, const std::vector<Matrix>& weights,                           \
     const std::vector<Input>& biases, In cos, In sin, bool adds, const std::vector<OutputRows>& outputs)             \
+  X(low_rank_down, InRows x, InRows kept, const Matrix& factor, float scale, OutRows hidden)                         \
+  X(low_rank_up, InRows hidden, const Matrix& factor, InRows kept, OutRows target)                                   \
+  X(low_rank_grad, InRows hidden, InRows x, InRows kept, OutRows grad)                                               \
   X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,  \
     Out tokens)                                                                                                      \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \

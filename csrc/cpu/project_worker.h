@@ -19,8 +19,6 @@ constexpr int64_t kPitch = kDepth + 16;                // of a block's rows; a p
 constexpr int64_t kShortGroup = 4 * kPanel;
 constexpr int64_t kFewTokens = 6;
 
-inline bool is_transposed(const Tensor& matrix) { return matrix.stride[1] != 1; }
-
 // totals[i][lane] (+)= the sum over k of weights[i * row + k * step] * panel[k][lane]
 template <class T, int kVectors, bool kByRows>
 __attribute__((noinline)) void add_block(const float* weights, int64_t columns, const float* panel, int64_t depth,
@@ -69,21 +67,9 @@ class Worker {
       return;
     }
     for (int64_t start = 0; start < count; start += kPanel) {
-      float* const panel = packed_ + start * words_;
-      const int64_t lanes = std::min<int64_t>(kPanel, count - start);
-      if (is_transposed(x_)) {
-        for (int64_t w = 0; w < words_; ++w) {
-          for_vectors(lanes, [&](int64_t i, int n) MMK_LAMBDA_INLINE {
-            store(panel + w * kPanel + i, words_across(x_, first + start + i, w, n));
-          });
-        }
-      } else {
-        const T* rows[kPanel];
-        for (int64_t t = 0; t < lanes; ++t) rows[t] = x_.at<T>(token(start + t));
-        pack_lanes(words_, lanes, panel, [&, depth = depth_](int64_t t, int64_t w, int n) MMK_LAMBDA_INLINE {
-          return load_words(rows[t], w, n, depth);
-        });
-      }
+      pack_matrix<T>(
+          x_, std::min<int64_t>(kPanel, count - start), [&](int64_t t) { return token(start + t); },
+          packed_ + start * words_);
     }
   }
 
@@ -159,12 +145,6 @@ class Worker {
 
   int64_t token(int64_t t) const { return order_ ? order_[first_ + t] : first_ + t; }
 
-  // Word w of `count` rows of a transposed matrix.
-  MMK_INLINE Vec words_across(const Tensor& matrix, int64_t row, int64_t w, int count) const {
-    const T* const first = static_cast<const T*>(matrix.data) + row + w * kPerWord<T> * matrix.stride[1];
-    return load_words_down(first, w * kPerWord<T> + 1 < depth_ ? first + matrix.stride[1] : nullptr, count);
-  }
-
   Region block_at(const Tensor& weight, int64_t column, int64_t columns, int64_t w) const {
     constexpr int64_t kSize = sizeof(T);
     if (column >= weight.size[0]) return {};
@@ -193,7 +173,7 @@ class Worker {
     constexpr int kPiece = std::min(kLanes, kTileRows);
     for (int64_t w = 0; w < words; ++w) {
       for_vectors(columns, [&](int64_t i, int n) MMK_LAMBDA_INLINE {
-        const Vec across = words_across(weight, column + i, first + w, n);
+        const Vec across = words_across<T>(weight, column + i, first + w, n);
         MMK_UNROLL
         for (int lane = 0; lane < kLanes; lane += kPiece) {
           const uint64_t at = i + lane, in_tile = at % kTileRows;

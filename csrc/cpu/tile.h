@@ -133,6 +133,33 @@ MMK_INLINE void pack_lanes(int64_t words, int64_t count, float* panel, Read read
   }
 }
 
+inline bool is_transposed(const Tensor& matrix) { return matrix.stride[1] != 1; }
+
+// Word w of `count` rows of a transposed matrix.
+template <class T>
+MMK_INLINE Vec words_across(const Tensor& matrix, int64_t row, int64_t w, int count) {
+  const T* const first = static_cast<const T*>(matrix.data) + row + w * kPerWord<T> * matrix.stride[1];
+  return load_words_down(first, w * kPerWord<T> + 1 < matrix.size[1] ? first + matrix.stride[1] : nullptr, count);
+}
+
+// panel[w][lane] = word w of row `row_of(lane)`. The rows of a transposed matrix must be neighbours.
+template <class T, class RowOf>
+MMK_INLINE void pack_matrix(const Tensor matrix, int64_t lanes, RowOf row_of, float* panel) {
+  const int64_t depth = matrix.size[1], words = ceil_div(depth, kPerWord<T>);
+  if (is_transposed(matrix)) {
+    for (int64_t w = 0, first = row_of(0); w < words; ++w) {
+      for_vectors(lanes, [&](int64_t i, int n) MMK_LAMBDA_INLINE {
+        store(panel + w * kPanel + i, words_across<T>(matrix, first + i, w, n));
+      });
+    }
+    return;
+  }
+  const T* rows[kPanel];
+  for (int64_t t = 0; t < lanes; ++t) rows[t] = matrix.at<T>(row_of(t));
+  pack_lanes(words, lanes, panel,
+             [&](int64_t t, int64_t w, int n) MMK_LAMBDA_INLINE { return load_words(rows[t], w, n, depth); });
+}
+
 template <class T>
 void pack_panel(Head<T> head, int64_t first, int64_t count, float* panel) {
   pack_lanes(head.dim / kPerWord<T>, count, panel,

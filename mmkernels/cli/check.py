@@ -14,6 +14,7 @@ from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.ops.decoder_step.cpu import run_layers
 from mmkernels.ops.decoder_step.layer import Settings, Weights, run_layer, shapes
 from mmkernels.ops.dense.op import fused_qkv
+from mmkernels.ops.low_rank.op import low_rank_linear
 from mmkernels.runtime import verdicts
 from mmkernels.runtime.accuracy import compare, excess_errors
 from mmkernels.runtime.backends import KERNEL_DTYPES, obstacle
@@ -75,6 +76,10 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Callable
         cases["decoder_attention"] = (
             lambda q, k, v: decoder_attention(q, k, v, None, True, 0.125),
             [randn(1, heads, 150, 64) for heads in (4, 2, 2)],
+        )
+        cases["low_rank_linear"] = (
+            lambda x, weight, down, up: low_rank_linear(x, weight, None, down, up, None, 0.5),
+            [randn(2, 150, 128), experts[0][0], randn(16, 128, scale=0.09), randn(256, 16, scale=0.25)],
         )
     return cases
 

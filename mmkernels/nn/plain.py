@@ -23,7 +23,8 @@ def _torch_forward(kind: type[nn.Module]) -> object:
     return kind.forward if getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__ else None
 
 
-_FORWARDS: dict[type, object] = {kind: _torch_forward(kind) for kind in (nn.Linear, nn.LayerNorm, nn.Conv2d, nn.Conv3d)}
+_KINDS = (nn.Linear, nn.LayerNorm, nn.Conv2d, nn.Conv3d, nn.Dropout, nn.Identity)
+_FORWARDS: dict[type, object] = {kind: _torch_forward(kind) for kind in _KINDS}
 
 
 def has_torch_forward(layer: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 import mmkernels as mm
 from mmkernels.ops.decoder_attention.op import decoder_attention
 from mmkernels.ops.dense.op import fused_linear, fused_qkv
+from mmkernels.ops.low_rank.op import low_rank_linear
 from mmkernels.runtime import backends
 
 
@@ -68,9 +69,13 @@ CALLS = {
     "rms_norm": (mm.rms_norm, lambda n: [(2, n, 24), (24,)]),
     "gated": (lambda x, up: mm.gated_activation(x, up, "silu"), lambda n: [(2, n, 24)] * 2),
     "dense_linear": (fused_linear, lambda n: [(2, n, 24), (40, 24), (40,)]),
+    "dense_low_rank": (
+        lambda *args: low_rank_linear(*args, 0.25),
+        lambda n: [(2, n, 24), (40, 24), (40,), (5, 24), (40, 5), torch.rand(2, n, 24).round()],
+    ),
     "dense_qkv": (fused_qkv, lambda n: [(2, n, 24), *[(40, 24), (40,)] * 3]),
 }
-CPU_ONLY = ("attention_causal", "attention_decoder")
+CPU_ONLY = ("attention_causal", "attention_decoder", "dense_low_rank")
 
 
 def make_inputs(name, device, length, dtype=torch.float32):

@@ -20,6 +20,7 @@ from mmkernels.hf.speed import (
     layer_check,
     layers,
     linear,
+    lora,
     mlps,
     norms,
     replay,
@@ -202,6 +203,7 @@ def install(model: nn.Module, speed: Speed, report: Report) -> None:
     if "linear" in speed.kernels:
         found = installer.find(lambda module: type(module) is nn.Linear)
         installer.each("a measured choice of CPU GEMM in {} of {} linear layers", found, _own_forward_only(fast_linear))
+        installer.each("{} of {} LoRA layers fused on a CPU", installer.find(lora.is_lora), lora.install)
         found = installer.find(linear.is_patch_embedding)
         installer.each("{} of {} patch embeddings as CPU GEMMs", found, _own_forward_only(linear.embed_patches))
     if speed.kernels == set(KINDS):

@@ -21,12 +21,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, by another CPU GEMM where that is faster."""
     if not x.is_cpu or _is_small(x, weight) or not _is_ordinary(x, weight):
         return torch.nn.functional.linear(x, weight, bias)
-    if _takes_kernel(x, weight) or _is_emulated(x):
+    if takes_kernel(x, weight) or _is_emulated(x):
         return fused_linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def _takes_kernel(x: Tensor, weight: Tensor) -> bool:
+def takes_kernel(x: Tensor, weight: Tensor) -> bool:
     dtype = (is_any_autocast_enabled() and autocast_dtype(x)) or x.dtype
     return gemm.takes_kernel(x.numel() // weight.shape[1], weight, dtype)
 
@@ -72,12 +72,12 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Three linear layers on one ``[B, T, K]`` input. On a GPU this is always our kernel; see `routes`."""
-    if x.is_cpu and (backends.is_left_to_inductor(x) or not _takes_kernel(x, weights[0])):
+    if x.is_cpu and (backends.is_left_to_inductor(x) or not takes_kernel(x, weights[0])):
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return fused_qkv(x, weights[0], biases[0], weights[1], biases[1], weights[2], biases[2])
 
 
-def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "") -> None:
+def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "") -> None:
     check_rows("x", x)
     check_tensor(f"the {name}weight", weight, ("N", x.shape[-1]), x)
     if weight.shape[0] == 0:
@@ -89,7 +89,7 @@ def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, name: str = "")
 fused_linear = Op(
     __package__,
     "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
-    _check_layer,
+    check_layer,
     lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]),
     torch.nn.functional.linear,
     cast_down,
@@ -100,7 +100,7 @@ fused_linear.differentiate(_linear_backward, _save_linear)
 def _check(x: Tensor, *parameters: Any) -> None:
     check_tensor("x", x, ("B", "T", "K"))
     for name, weight, bias in zip("qkv", parameters[::2], parameters[1::2], strict=True):
-        _check_layer(x, weight, bias, f"{name} ")
+        check_layer(x, weight, bias, f"{name} ")
 
 
 fused_qkv = Op(
