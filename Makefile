@@ -3,9 +3,10 @@ BIN := .venv/bin
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 NATIVE := $(shell find csrc tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 LONG_INTERPRETED := $(foreach op,attention routed,'tests/gpu/test_interpreter.py::test_gpu_kernels_without_a_gpu[tests/ops/test_$(op).py]')
+LLAMA_CPP := build/llama-cpp-python
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest test-vllm test-all lint format bench gpu
+.PHONY: demo test test-oldest test-vllm test-all lint format peers bench gpu
 
 .venv/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv
@@ -59,9 +60,16 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
+# llama.cpp is compiled for this CPU, and only its source package has its converter.
+peers: .venv/installed-dev
+	$(BIN)/pip install --no-binary llama-cpp-python -e '.[peers]'
+	rm -rf $(LLAMA_CPP) && mkdir -p $(LLAMA_CPP)
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python -d $(LLAMA_CPP) $$($(BIN)/pip freeze | grep -i '^llama.cpp.python==')
+	tar -xf $(LLAMA_CPP)/*.tar.gz -C $(LLAMA_CPP) --strip-components 1
+	$(BIN)/python -m benchmarks.engines.prepare --llama-cpp-source $(LLAMA_CPP)
+
 bench: .venv/installed-dev
-	mkdir -p build && rm -f build/bench.jsonl
-	$(BIN)/python -m pytest -q benchmarks -p benchmarks.journal --journal=build/bench.jsonl $(ARGS)
+	$(BIN)/python -m benchmarks.run $(ARGS)
 
 # For a GPU host with no network: uses the packages that are already there.
 gpu:

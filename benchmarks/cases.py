@@ -53,9 +53,8 @@ LLMS = {
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward + backward"
 
 # tower, views, window, direction
-MERGE = [("CLIP-L/336", views, 2, FORWARD) for views in (1, 13, 30, 130, 256)] + [
-    ("CLIP-L/336", 13, 2, BACKWARD),
-    ("CLIP-L/336", 256, 2, BACKWARD),
+MERGE = [("CLIP-L/336", views, 2, FORWARD) for views in ((1, 13, 30, 130, 256) if ON_GPU else (1, 13, 130))] + [
+    *[("CLIP-L/336", views, 2, BACKWARD) for views in ((13, 256) if ON_GPU else (13,))],
     ("SigLIP-400M", 5, 3, FORWARD),
     ("tiny", 1, 2, FORWARD),
 ]
@@ -91,7 +90,7 @@ DECODER_ATTENTION = [
     ("SmolLM2-135M", 176, 176, BOTH),
     ("Qwen2-1.5B", 640, 640, BOTH),
 ]
-DECODE_CONTEXTS = (512, 4096, 32768)
+DECODE_CONTEXTS = (512, 4096, 32768) if ON_GPU else (4096,)
 
 
 def name_of(case: tuple) -> str:

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from mmkernels.runtime import native
+from mmkernels.runtime import gemm, native
 
 DEVICE = os.environ.get("MMKERNELS_BENCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
+EMULATES_BF16 = DEVICE == "cpu" and torch.bfloat16 not in gemm.NATIVE_DTYPES
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -23,12 +24,20 @@ def _cpu_name() -> str:
     return f"{name[1]} (family {family[1]})" if name and family else platform.machine()
 
 
+def kind() -> str:
+    """The name of this kind of machine's results file."""
+    name = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{_cpu_name()} {native.instruction_set}"
+    return "-".join(re.findall(r"[a-z0-9]+", name.lower()))
+
+
 def describe() -> dict[str, Any]:
     commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
     cpu = f"{_cpu_name()}, {native.instruction_set}, {torch.get_num_threads()} threads"
     return {
         "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else cpu,
         "device": DEVICE,
+        "emulates_bf16": EMULATES_BF16,
+        "products": gemm.describe(torch.float32) if DEVICE == "cpu" else "cuBLAS",
         "versions": {
             name: metadata.version(name) for name in ("torch", "transformers", *["triton"] * (DEVICE == "cuda"))
         },

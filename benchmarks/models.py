@@ -1,11 +1,14 @@
 """Real architectures with random weights, so that the model benchmarks need no download."""
 
+import copy
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers as hf
 
+import mmkernels
 from benchmarks.cases import ON_GPU
 from benchmarks.machine import DEVICE
 from mmkernels.hf.core.overrides import override, restore
@@ -37,9 +40,23 @@ def clip_large(dtype: torch.dtype, size: int) -> Any:
         return hf.AutoModel.from_config(config, dtype=dtype).eval()
 
 
+def dinov2_small() -> Any:
+    return hf.Dinov2Config(**_sizes(384, 1536, 12, 6), image_size=518, patch_size=14)
+
+
+def qwen_tower(dtype: torch.dtype) -> Any:
+    """That of Qwen2.5-VL-7B. Its blocks start as copies of one, which is quicker than drawing 670 million weights."""
+    config = hf.Qwen2_5_VLConfig(vision_config={"hidden_size": 1280, "depth": 1}).vision_config
+    with torch.device(DEVICE):
+        tower = hf.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel(config)
+    tower.to(dtype).config.depth = 32
+    tower.blocks.extend([copy.deepcopy(tower.blocks[0], {id(config): config}) for _ in range(31)])
+    return tower.eval()
+
+
 def reference(dtype: torch.dtype) -> Any:
     """The papers' scale on a GPU; on a CPU, the default DINOv2-small with SmolLM2-135M."""
-    small = ModelSpec(hf.Dinov2Config(**_sizes(384, 1536, 12, 6), image_size=518, patch_size=14), smollm2())
+    small = ModelSpec(dinov2_small(), smollm2())
     with torch.device(DEVICE):
         return assemble("paper" if ON_GPU else small, dtype=dtype)[0]
 
@@ -54,6 +71,21 @@ def prompt(model: Any, views: int, per_view: int, text: int = 32) -> dict[str, t
         "input_ids": ids.to(DEVICE),
         "pixel_values": pixels[None] if model.config.model_type == "idefics3" else pixels,
     }
+
+
+def twin(model: Any) -> Any:
+    """Another model on the same weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def patched(model: Any, **options: Any) -> Any:
+    model = twin(model)
+    mmkernels.patch(model, **options)
+    return model
+
+
+def first_token(model: Any, inputs: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
+    return torch.no_grad()(lambda: model(**inputs, logits_to_keep=1).logits)
 
 
 def with_stock_layers(model: Any) -> Any:

@@ -59,22 +59,19 @@ def attention_peers(forward_only: bool, with_flex: bool) -> dict[str, Callable[.
 
 
 def openvino_attention() -> Callable[..., Tensor]:
-    """Inputs are converted once, outside the timing. Without bf16 instructions OpenVINO computes in fp32."""
+    """Inputs are converted once, outside the timing."""
 
     @cache
     def prepare(*qkv: Tensor) -> Any:
         import openvino
         import openvino.opset13 as ops
 
+        from benchmarks.engines.openvino_engine import cpu_options
+
         inputs = [ops.parameter(list(x.shape), np.float32) for x in qkv]
         model = openvino.Model([ops.scaled_dot_product_attention(*inputs)], inputs)
-        core = openvino.Core()
-        has_bf16 = qkv[0].dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        options = {
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
-        }
-        request = core.compile_model(model, "CPU", options).create_infer_request()
+        options = cpu_options("bf16" if qkv[0].dtype == torch.bfloat16 else "fp32", torch.get_num_threads())
+        request = openvino.compile_model(model, "CPU", options).create_infer_request()
         for index, x in enumerate(qkv):
             request.set_input_tensor(index, openvino.Tensor(x.float().contiguous().numpy()))
         return request

@@ -1,11 +1,17 @@
-"""Speed targets, as a peer's time or memory over ours in one run. The report prints each beside what was measured."""
+"""Speed targets, as a peer's time or memory over ours: `python -m benchmarks.targets RESULTS` says which are met."""
 
+import statistics
+import sys
+from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks import measured
+from benchmarks.report.text import span, table
 
 
 class Target(NamedTuple):
     work: str
-    pattern: str  # matches the ids of the cases
+    pattern: str  # matches the names of the cases
     peers: tuple[str, ...]  # the fastest of them counts
     ratio: float
     ours: str = "mmkernels"
@@ -15,17 +21,27 @@ class Target(NamedTuple):
 _FORWARD = r"(?!tiny).*forward\]"
 _PREFILL = r"(?!tiny).*(contiguous|scattered), forward\]"
 _DENSE = ("dense", "dense, compiled RoPE", "dense oneDNN, compiled RoPE")
-_TODAY = ("eager", "SDPA", "gather/scatter", "stock")
+_EAGER_MERGE = ("eager, with transposes",)
+_STOCK = ("stock", "stock, fp32")
+_ENGINES = ("stock", "OpenVINO", "llama.cpp")
+_TODAY = ("eager", *_EAGER_MERGE, "SDPA", "gather/scatter", *_STOCK)
 _WITH_LIGER = "mmkernels + Liger-Kernel"
 _ATTENTION = ("cuDNN", "flash", "FlexAttention")
 
 TARGETS = {
-    # Set for x86 with AVX-512 and its bf16 instructions.
     "cpu": [
-        Target("merge", rf"merge\[\w+-{_FORWARD}", ("eager",), 8),
+        Target("first token", "test_generate", _ENGINES, 1.15),
+        Target("first token, experts", "test_generate", _ENGINES, 1.15, "mmkernels, experts"),
+        Target("decode", "test_generate", _ENGINES, 1.05, measure="seconds_per_token"),
+        Target("decode, experts", "test_generate", _ENGINES, 1.05, "mmkernels, experts", "seconds_per_token"),
+        Target("LoRA step, bf16", r"lora_step\[bf16", _STOCK, 1.8),
+        Target("Qwen2.5-VL's tower, bf16", r"qwen_tower\[bf16", _STOCK, 1.8),
+        Target("compiled, against compiled stock", "compiled", _STOCK, 1),
+        # The rest are set for x86 with AVX-512 and its bf16 instructions.
+        Target("merge", rf"merge\[\w+-{_FORWARD}", _EAGER_MERGE, 8),
         Target("merge, bf16", rf"merge\[bf16-{_FORWARD}", ("torch.compile",), 1.3),
         Target("merge, fp32", rf"merge\[fp32-{_FORWARD}", ("torch.compile",), 1),
-        Target("merge backward", r"merge\[.*backward", ("eager",), 4),
+        Target("merge backward", r"merge\[.*backward", _EAGER_MERGE, 4),
         Target("attention forward, bf16", rf"test_attention\[bf16-{_FORWARD}", ("SDPA",), 4),
         Target("attention forward, fp32", rf"test_attention\[fp32-{_FORWARD}", ("SDPA",), 2.2),
         Target("attention forward", rf"test_attention\[\w+-{_FORWARD}", ("OpenVINO",), 1.1),
@@ -46,8 +62,8 @@ TARGETS = {
         Target("split_image", r"split_image", ("PIL",), 2),
     ],
     "cuda": [
-        Target("merge, 256 frames", r"merge\[.*, 256,", ("eager",), 3),
-        Target("merge, 1 to 13 views", r"merge\[bf16-CLIP.*, (1|13), 2, forward", ("eager", "torch.compile"), 2),
+        Target("merge, 256 frames", r"merge\[.*, 256,", _EAGER_MERGE, 3),
+        Target("merge, 1 to 13 views", r"merge\[bf16-CLIP.*, (1|13), 2, forward", (*_EAGER_MERGE, "torch.compile"), 2),
         Target("routed QKV + RoPE from 8k tokens", r"8B, (8192|32768), \w+, forward\]", _DENSE, 1 / 1.05),
         Target("routed QKV + RoPE, 1k tokens", r"8B, 1024", _DENSE, 1 / 1.2),
         Target("routed QKV + RoPE, forward + backward", r"8B.*backward", _DENSE, 1 / 1.2),
@@ -70,3 +86,17 @@ TARGETS = {
         Target("every case, tiny inputs included", r"", _TODAY, 0.95),
     ],
 }
+
+
+def summary(results: measured.Results) -> str:
+    rows = []
+    for target in TARGETS[results.machine["device"]]:
+        found = [case.speedups(target.peers, target.measure, target.ours) for case in results.matching(target.pattern)]
+        if medians := [statistics.median(ratios) for ratios in found if ratios]:
+            met = f"{sum(median >= target.ratio for median in medians)} of {len(medians)}"
+            rows.append([target.work, "; ".join(target.peers), span([target.ratio]), span(medians), met])
+    return table(["work", "against the fastest of", "target", "measured", "cases that meet it"], rows)
+
+
+if __name__ == "__main__":
+    print(summary(measured.read(Path(sys.argv[1]), least_processes=1)))

@@ -13,7 +13,7 @@ import mmkernels
 from benchmarks import cases, peers
 from benchmarks.cases import FORWARD, LLMS, ON_GPU, TOWERS, name_of
 from benchmarks.machine import DEVICE
-from benchmarks.timing import OURS, race, tolerance_for, with_backward
+from benchmarks.timing import OURS, race, skip_if_emulated, tolerance_for, with_backward
 from mmkernels.images.split import fitted_size
 from mmkernels.ops.decoder_attention.op import decoder_attention
 
@@ -30,6 +30,7 @@ def race_on(
 
 
 def test_limits(benchmark: Any, dtype: torch.dtype) -> None:
+    skip_if_emulated(dtype)
     size = 8192 if ON_GPU else 1024
     source, matrix = randn(dtype, 2**28 // dtype.itemsize), randn(dtype, size, size)
     providers = {"copy": partial(torch.empty_like(source).copy_, source), "GEMM": partial(F.linear, matrix, matrix)}
@@ -37,62 +38,24 @@ def test_limits(benchmark: Any, dtype: torch.dtype) -> None:
     race(benchmark, providers, None, bytes=2 * source.nbytes, flops=2 * size**3)
 
 
-@pytest.mark.parametrize("case", cases.MERGE, ids=name_of)
-def test_merge(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
-    name, views, window, direction = case
-    tower = TOWERS[name]
-    x, geometry = (
-        randn(dtype, views, tower.tokens, tower.width),
-        {"side": tower.side, "window": window, "prefix": tower.prefix},
-    )
-    functions = {
-        OURS: partial(mmkernels.window_merge, grid=(tower.side, tower.side), window=window, prefix=tower.prefix),
-        "eager": partial(peers.avg_pool, **geometry),
-        "eager, channels last": partial(peers.avg_pool_channels_last, **geometry),
-        "torch.compile": peers.compiled(partial(peers.window_mean, **geometry)),
-    }
-    race_on(benchmark, functions, [x], direction, bytes=x.nbytes + x.nbytes // window**2)
-
-
 @pytest.mark.parametrize("case", cases.ATTENTION, ids=name_of)
 def test_attention(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
+    skip_if_emulated(dtype)
     name, views, direction = case
     tower = TOWERS[name]
     qkv = [randn(dtype, views, tower.tokens, tower.heads, tower.head_dim).transpose(1, 2) for _ in range(3)]
     functions = {OURS: partial(mmkernels.prefix_attention, prefix=tower.prefix)}
     functions |= peers.attention_peers(
-        direction == FORWARD, with_flex=name in ("CLIP-L/336", "CLIP-L/224") and views < 20
+        direction == FORWARD, with_flex=name == "CLIP-L/224" or (ON_GPU and name == "CLIP-L/336")
     )
     flops = 4 * views * tower.tokens**2 * tower.width * (1 if direction == FORWARD else 3.5)
     race_on(benchmark, functions, qkv, direction, flops=flops)
 
 
-@pytest.mark.skipif(ON_GPU, reason="a patched model uses SDPA there")
-@pytest.mark.parametrize("case", cases.DECODER_ATTENTION, ids=name_of)
-def test_decoder_attention(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
-    name, new, total, direction = case
-    if new == 1 and dtype == torch.float32:
-        pytest.skip("a patched model uses SDPA there")
-    llm, causal = LLMS[name], new == total
-    shapes = [(new, llm.heads), (total, llm.kv_heads), (total, llm.kv_heads)]
-    qkv = [randn(dtype, 1, *shape, llm.head_dim).transpose(1, 2) for shape in shapes]
-    qkv[1:] = [x if causal else x.contiguous() for x in qkv[1:]]  # as a cache holds them
-    mask = None if causal or new == 1 else torch.ones(1, new, total, dtype=torch.bool).tril(total - new)
-    functions = {
-        OURS: partial(decoder_attention, mask=mask, causal=causal, scale=llm.head_dim**-0.5),
-        "SDPA": partial(
-            F.scaled_dot_product_attention,
-            attn_mask=None if mask is None else mask[None],
-            is_causal=causal,
-            enable_gqa=True,
-        ),
-    }
-    race_on(benchmark, functions, qkv, direction)
-
-
 @pytest.mark.parametrize("case", cases.ROUTED, ids=name_of)
 def test_routed_qkv(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
     """Both experts hold the same values, so that the dense peers, which do less, can be checked too."""
+    skip_if_emulated(dtype)
     name, tokens, kind, direction = case
     llm = LLMS[name]
     widths = [count * llm.head_dim for count in (llm.heads, llm.kv_heads, llm.kv_heads)]
@@ -129,6 +92,58 @@ def test_routed_qkv(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
     race(benchmark, providers, tolerance_for(dtype), graphs=True, flops=flops)
 
 
+@pytest.mark.parametrize("case", cases.MERGE, ids=name_of)
+def test_merge(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
+    name, views, window, direction = case
+    tower = TOWERS[name]
+    x, geometry = (
+        randn(dtype, views, tower.tokens, tower.width),
+        {"side": tower.side, "window": window, "prefix": tower.prefix},
+    )
+    functions = {
+        OURS: partial(mmkernels.window_merge, grid=(tower.side, tower.side), window=window, prefix=tower.prefix),
+        "eager, with transposes": partial(peers.avg_pool, **geometry),
+        "eager, channels last": partial(peers.avg_pool_channels_last, **geometry),
+        "torch.compile": peers.compiled(partial(peers.window_mean, **geometry)),
+    }
+    race_on(benchmark, functions, [x], direction, bytes=x.nbytes + x.nbytes // window**2)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a patched model uses SDPA there")
+@pytest.mark.parametrize("case", cases.DECODER_ATTENTION, ids=name_of)
+def test_decoder_attention(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
+    skip_if_emulated(dtype)
+    name, new, total, direction = case
+    if new == 1 and dtype == torch.float32:
+        pytest.skip("a patched model uses SDPA there")
+    llm, causal = LLMS[name], new == total
+    shapes = [(new, llm.heads), (total, llm.kv_heads), (total, llm.kv_heads)]
+    qkv = [randn(dtype, 1, *shape, llm.head_dim).transpose(1, 2) for shape in shapes]
+    qkv[1:] = [x if causal else x.contiguous() for x in qkv[1:]]  # as a cache holds them
+    mask = None if causal or new == 1 else torch.ones(1, new, total, dtype=torch.bool).tril(total - new)
+    functions = {
+        OURS: partial(decoder_attention, mask=mask, causal=causal, scale=llm.head_dim**-0.5),
+        "SDPA": partial(
+            F.scaled_dot_product_attention,
+            attn_mask=None if mask is None else mask[None],
+            is_causal=causal,
+            enable_gqa=True,
+        ),
+    }
+    race_on(benchmark, functions, qkv, direction)
+
+
+@pytest.mark.parametrize("size", [(480, 640), (1080, 1920), (3000, 4000)], ids=name_of)
+def test_split_image(benchmark: Any, size: tuple[int, int]) -> None:
+    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 40, 3), dtype=np.uint8))
+    image = coarse.resize(size[::-1], Image.Resampling.BILINEAR)
+    providers = {
+        OURS: lambda: mmkernels.split_image(image)[0],
+        "PIL": partial(peers.pil_split, image, fitted_size(*size, 336, 12)),
+    }
+    race(benchmark, providers, 1e-2, memory=False)
+
+
 @pytest.mark.parametrize("direction", [FORWARD, cases.BOTH])
 @pytest.mark.parametrize("op", ["add_layer_norm", "rms_norm", "bias_activation", "gated_activation", "inject_prefix"])
 @pytest.mark.parametrize("name", ["CLIP-L/336", "tiny"])
@@ -155,14 +170,3 @@ def test_tower_op(benchmark: Any, name: str, op: str, direction: str, dtype: tor
         tolerance_for(dtype),
         graphs=True,
     )
-
-
-@pytest.mark.parametrize("size", [(480, 640), (1080, 1920), (3000, 4000)], ids=name_of)
-def test_split_image(benchmark: Any, size: tuple[int, int]) -> None:
-    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 40, 3), dtype=np.uint8))
-    image = coarse.resize(size[::-1], Image.Resampling.BILINEAR)
-    providers = {
-        OURS: lambda: mmkernels.split_image(image)[0],
-        "PIL": partial(peers.pil_split, image, fitted_size(*size, 336, 12)),
-    }
-    race(benchmark, providers, 1e-2, memory=False)

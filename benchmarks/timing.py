@@ -1,19 +1,21 @@
 """Times mmkernels against its peers in one interleaved run, so that drift in the machine reaches all alike."""
 
+import os
 import random
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.machine import DEVICE
+from benchmarks.machine import DEVICE, EMULATES_BF16
 from mmkernels.runtime.memory import with_peak_memory
 
 OURS = "mmkernels"
-SECONDS_PER_CASE = 1.0 if DEVICE == "cpu" else 0.3
+SECONDS_PER_CASE = 0.3
 Providers = dict[str, Callable[[], Any]]
 
 
@@ -62,20 +64,43 @@ def cold_graph_seconds(function: Callable[[], Any]) -> float | None:
     return statistics.median(times)
 
 
+def take_turns(benchmark: Any, providers: Providers, rounds: int) -> dict[str, float]:
+    """Each provider's median seconds. pytest-benchmark times the first, and the others run between its rounds."""
+    (first, *others), shuffler = providers, random.Random(os.getpid())
+    times: dict[str, list[float]] = {name: [] for name in others}
+
+    def time_others() -> None:
+        for name in shuffler.sample(others, len(others)):  # each meets the caches as another has left them
+            times[name].append(seconds(providers[name]))
+
+    benchmark.pedantic(providers[first], setup=time_others, rounds=rounds)
+    return {first: benchmark.stats.stats.median} | {name: statistics.median(times[name]) for name in others}
+
+
+def peak_bytes(providers: Providers, keeps_state: bool) -> dict[str, int]:
+    if keeps_state:  # the CPU's count misses the freeing of memory that it did not see allocated
+        for function in providers.values():
+            with_peak_memory(function, DEVICE)
+    return {name: with_peak_memory(function, DEVICE)[1] for name, function in providers.items()}
+
+
 def race(
     benchmark: Any,
     providers: Providers,
     tolerance: float | None,
     *,
+    cpu_rounds: int | None = None,
     graphs: bool = False,
     memory: bool = True,
     keeps_state: bool = False,
     **facts: Any,
 ) -> None:
-    """The first provider is timed by pytest-benchmark, and each of the others between its rounds.
+    """Warms each provider up, checks its values, and records its time and memory beside `facts`.
 
     All must give the second one's values within `tolerance`, unless that is None: they compute different things, or
-    the caller has checked them. A peer after the second that can't run here is left out and noted.
+    the caller has checked them. A peer after the second that can't run here is left out and noted. `cpu_rounds` is for
+    work that takes a CPU seconds; otherwise one more round finds how many fit. `--benchmark-disable` stops after the
+    check, which is enough to fill the compiler's cache.
     """
     ready, results, absent = {}, {}, {}
     for index, (name, function) in enumerate(providers.items()):
@@ -89,30 +114,24 @@ def race(
         for name, result in results.items():
             check_values(name, result, list(results.values())[1], tolerance)
     del results
+    if benchmark.disabled:
+        return
 
-    first, *others = ready
-    if keeps_state:  # the CPU's count misses the freeing of memory that it did not see allocated
-        for function in ready.values():
-            with_peak_memory(function, DEVICE)
-    peaks = {name: with_peak_memory(function, DEVICE)[1] for name, function in ready.items()} if memory else {}
-    one_round = sum(seconds(function) for function in ready.values())
-    times: dict[str, list[float]] = {name: [] for name in others}
-
-    shuffler = random.Random(0)
-
-    def time_others() -> None:
-        for name in shuffler.sample(others, len(others)):  # each meets the caches as another has left them
-            times[name].append(seconds(ready[name]))
-
-    benchmark.pedantic(
-        ready[first],
-        setup=time_others,
-        rounds=min(max(round(SECONDS_PER_CASE / one_round), 5 if one_round < 10 else 3), 200),
-    )
-    medians = {first: benchmark.stats.stats.median} | {name: statistics.median(times[name]) for name in others}
-    benchmark.extra_info.update(facts, seconds=medians, peak_bytes=peaks, absent=absent)
+    peaks = peak_bytes(ready, keeps_state) if memory else {}
+    if cpu_rounds and DEVICE == "cpu":
+        rounds = cpu_rounds
+    else:
+        one_round = sum(seconds(function) for function in ready.values())
+        rounds = min(max(round(SECONDS_PER_CASE / one_round), 5 if one_round < 0.2 else 3), 200)
+    medians = take_turns(benchmark, ready, rounds)
+    benchmark.extra_info.update(facts, rounds=rounds, seconds=medians, peak_bytes=peaks, absent=absent)
     if graphs and DEVICE == "cuda":
         benchmark.extra_info["cold_graph_seconds"] = {name: cold_graph_seconds(providers[name]) for name in ready}
+
+
+def skip_if_emulated(dtype: torch.dtype) -> None:
+    if EMULATES_BF16 and dtype == torch.bfloat16:
+        pytest.skip("without instructions for this type, torch's products are too slow to be a fair peer")
 
 
 def tolerance_for(dtype: torch.dtype) -> float:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import mmkernels
-from benchmarks import report
+from benchmarks.report.__main__ import main as write_report
 from mmkernels.cli import main
 from mmkernels.hf.families import FAMILIES
 from tests.support import models
@@ -22,16 +22,17 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.download] * (page.name == "README.md"))
-        for page in PAGES
-        if blocks(page, "python")
-    ],
-)
+@pytest.mark.download
+def test_the_readmes_sample_prints_an_answer(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    exec(*blocks(ROOT / "README.md", "python"), {})
+    assert "suit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_samples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MMKERNELS_TABLES", str(tmp_path))
     monkeypatch.setitem(FAMILIES, "vipllava", None)  # so that a sample's registration is undone
     exec("\n".join(blocks(page, "python")), {})
 
@@ -74,7 +75,7 @@ def test_links_lead_somewhere():
 def test_the_figures_are_those_of_the_committed_results(tmp_path):
     (tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "README.md", tmp_path)
-    report.main(tmp_path)
+    write_report(tmp_path)
     for name in ("README.md", "docs/results.md"):
         assert (tmp_path / name).read_bytes() == (ROOT / name).read_bytes()
 
