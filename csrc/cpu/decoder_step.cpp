@@ -30,7 +30,7 @@ enum Slot {
 };
 enum Phase { kProject, kAttend, kOutput, kWiden, kNarrow, kPhases };
 
-constexpr int64_t kTaskBytes = 96 << 10;  // of a weight: long streams, and yet little waiting at the end of a phase
+constexpr int64_t kTaskBytes = 512 << 10;  // of a weight: long streams, and yet little waiting at the end of a phase
 constexpr int64_t kMostSpans = 16;
 
 // The sizes that all layers share, and the activations that threads hand to each other.
@@ -57,14 +57,18 @@ struct Step {
         queries(batch * heads * head_dim),
         partials(batch * spans * heads * Partial::floats(head_dim)),
         hidden(batch * inner) {
-    const int64_t counts[] = {heads + 2 * kv_heads, batch * kv_heads * spans,
-                              ceil_div(width, block_rows(heads * head_dim)), ceil_div(inner, block_rows(width)),
-                              ceil_div(width, block_rows(inner))};
+    block_rows[kOutput] = rows_at_once(width, heads * head_dim);
+    block_rows[kWiden] = rows_at_once(inner, width);
+    block_rows[kNarrow] = rows_at_once(width, inner);
+    const int64_t counts[] = {heads + 2 * kv_heads, batch * kv_heads * spans, ceil_div(width, block_rows[kOutput]),
+                              ceil_div(inner, block_rows[kWiden]), ceil_div(width, block_rows[kNarrow])};
     for (int phase = 0; phase < kPhases; ++phase) first_task[phase + 1] = first_task[phase] + counts[phase];
   }
 
-  static int64_t block_rows(int64_t depth) {
-    return std::clamp<int64_t>(kTaskBytes / (depth * sizeof(T)) / 16 * 16, 16, kChunk);
+  // Of a weight, in blocks that the threads can share evenly.
+  static int64_t rows_at_once(int64_t rows, int64_t depth) {
+    const int64_t most = std::clamp<int64_t>(kTaskBytes / (depth * sizeof(T)), 16, kChunk);
+    return round_up(ceil_div(rows, round_up(ceil_div(rows, most), thread_count())), 16);
   }
 
   In cos, sin, mask;
@@ -72,6 +76,7 @@ struct Step {
   const std::vector<Output>& caches;
   const DecoderSettings& settings;
   const int64_t batch, width, inner, head_dim, heads, kv_heads, length, span, spans;
+  int64_t block_rows[kPhases] = {};
   int64_t first_task[kPhases + 1] = {};  // within a layer
   const Scratch residual, queries, partials, hidden;
   alignas(kLine) std::atomic<int64_t> taken{0};
@@ -120,7 +125,8 @@ class StepWorker {
 
   void wait_for(int64_t tasks) const {
     for (int spins = 0; step_.done.load(std::memory_order_acquire) < tasks; ++spins) {
-      if (spins > 1 << 14) std::this_thread::yield();  // the thread that is behind may need this core
+      spin_pause();
+      if (spins > 1 << 10) std::this_thread::yield();  // the thread that is behind may need this core
     }
   }
 
@@ -130,7 +136,7 @@ class StepWorker {
       return {kv_index < 0 ? kQ : kv_index < step_.kv_heads ? kK : kV, head * step_.head_dim, step_.head_dim};
     }
     const int slot = phase == kOutput ? kO : phase == kWiden ? kGate : kDown;
-    const int64_t rows = step_.block_rows(weights_[slot].size[1]);
+    const int64_t rows = step_.block_rows[phase];
     return {slot, index * rows, std::min(rows, weights_[slot].size[0] - index * rows)};
   }
 

@@ -9,7 +9,7 @@
 namespace mmk {
 
 constexpr int kStreams = 4;
-constexpr int64_t kLine = 64, kFetchAhead = 1024;  // bytes
+constexpr int64_t kLine = 64, kFetchAhead = 256;  // bytes; fetching further ahead was slower, and so was not at all
 
 // totals[t][i] = tokens[t] . rows[i], in lanes that are yet to be summed
 template <int kTokens, class T>

@@ -192,6 +192,13 @@ MMK_INLINE void convert_row(const From* source, To* target, int64_t length) {
   }
 }
 
+// For a loop that waits: leaves the core's units to its other thread.
+MMK_INLINE void spin_pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 constexpr float kLog2E = 1.4426950408889634f;
 
 // 2^x for x <= 0, exactly 1 at 0 and exactly 0 below -126.5. Each polynomial is the shortest minimax fit

@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import mmkernels
 from mmkernels.hf.speed import attention as attention_module
 from mmkernels.runtime import gemm
+from mmkernels.runtime import native
 from tests.support import models
 from tests.support.models import FAMILIES, assert_same, build, sample_batch
 
@@ -64,7 +65,9 @@ def test_generation(cache, padding):
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     with mmkernels.trace() as ran:
         logits = [torch.stack(model.generate(**batch, **options).logits) for model in pair()]
-    assert calls(ran) == 4 * models.text_config("llama").num_hidden_layers
+    whole_steps = ran["decoder_step", f"cpu/{native.instruction_set}"]  # which have an attention of their own
+    assert whole_steps == (3 if cache == "dynamic" else 0)
+    assert calls(ran) == (4 - whole_steps) * models.text_config("llama").num_hidden_layers
     assert_same(*logits)
 
 

@@ -69,7 +69,7 @@ def test_beams_take_the_kernel_too():
 @pytest.mark.parametrize(
     ("kind", "config", "batch", "options"),
     [
-        ("llama", {}, 9, {}),
+        ("llama", {}, 13, {}),
         ("llama", {}, 2, {"cache_implementation": "static"}),
         ("llama", {}, 2, {"use_cache": False}),
         ("llama", {"attn_implementation": "eager"}, 2, {}),

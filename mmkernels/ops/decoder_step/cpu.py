@@ -6,7 +6,7 @@ from torch import Tensor
 from mmkernels.ops.decoder_step.layer import Rope, Settings
 from mmkernels.runtime import backends, gemm, native
 
-MAX_BATCH = 8  # beyond it the products are bound by arithmetic, at which the GEMM kernel is better
+MAX_BATCH = 12  # on a Zen 3 the GEMM kernel, op by op, draws level at 16
 
 
 def serves(x: Tensor) -> bool:
