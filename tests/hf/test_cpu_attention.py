@@ -10,8 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import mmkernels
 from mmkernels.hf.speed import attention as attention_module
-from mmkernels.runtime import gemm
-from mmkernels.runtime import native
+from mmkernels.runtime import gemm, native
 from tests.support import models
 from tests.support.models import FAMILIES, assert_same, build, sample_batch
 

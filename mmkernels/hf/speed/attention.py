@@ -45,6 +45,7 @@ _NAME = "mmkernels_sdpa"
 PLAIN = _SdpaAlias(_NAME)
 PACKED = "mmkernels_flash"  # a packed tower hands over its whole sequence only to a name that has "flash" in it
 _FEW_TOKENS = 32  # in fp32, SDPA is as fast as the decoder kernel below this
+_CHECKED_TOKENS = _FEW_TOKENS  # enough for the patch-time check to reach the kernel
 _KNOWN_OPTIONS = {"module", "query", "key", "value", "attention_mask", "scaling", "is_causal", "kwargs"}
 # Whatever else transformers' function acts on must be unset.
 _OTHER_OPTIONS = (*inspect.signature(sdpa_attention_forward).parameters.keys() - _KNOWN_OPTIONS, "softcap", "s_aux")
@@ -259,8 +260,8 @@ def _gives_what_sdpa_gives() -> bool:
     """Holds `_attend` against the function whose place it takes: causal, masked and neither, with grouped heads."""
     with probing(), backends.backend("fused"):
         generator = torch.Generator().manual_seed(0)
-        q, k, v = torch.randn(3, 1, 2, _FEW_TOKENS, 8, generator=generator, dtype=torch.float32)
-        mask = torch.rand(1, 1, _FEW_TOKENS, _FEW_TOKENS, generator=generator) < 0.7
+        q, k, v = torch.randn(3, 1, 2, _CHECKED_TOKENS, 8, generator=generator, dtype=torch.float32)
+        mask = torch.rand(1, 1, _CHECKED_TOKENS, _CHECKED_TOKENS, generator=generator) < 0.7
         for causal, heads, given in ((True, 1, None), (True, 2, mask), (False, 2, None)):
             module = nn.Module()
             vars(module).update(is_causal=causal, num_key_value_groups=2 // heads)
