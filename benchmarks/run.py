@@ -17,10 +17,10 @@ from benchmarks.gpu_run import run_until_done, summarise
 
 # name: its files, and its share of the time. What a part leaves is shared among the later ones.
 PARTS = {
-    "generate": (["test_generate.py"], 46),
-    "models": (["test_models.py"], 27),
-    "ops": (["test_modules.py", "test_ops.py"], 18),
-    "methods": (["test_methods.py"], 9),
+    "generate": (["test_generate.py"], 55),
+    "models": (["test_models.py"], 31),
+    "ops": (["test_modules.py", "test_ops.py"], 10),
+    "rest": (["test_methods.py", "test_towers.py"], 4),
 }
 
 

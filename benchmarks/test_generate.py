@@ -13,6 +13,7 @@ import torch
 from benchmarks.cases import ON_GPU
 from benchmarks.engines.request import NEW_TOKENS, REQUEST_FILE, Answer, Request, converted, tokens_as_stock
 from benchmarks.engines.worker import Worker
+from benchmarks.machine import EMULATES_BF16
 from benchmarks.timing import OURS, take_turns
 
 PEERS = {"OpenVINO": ("openvino", "openvino"), "llama.cpp": ("llama_cpp", "llama-cpp-python")}  # module, package
@@ -23,10 +24,12 @@ NEAR_TIE = {"fp32": 0.05, "bf16": 0.5}
 
 def start_workers(precision: str, peers: list[str]) -> dict[str, Worker]:
     threads = torch.get_num_threads()
+    # Where torch emulates bf16, stock is many times faster in fp32, so that is the peer.
+    stock, stock_precision = ("stock, fp32", "fp32") if EMULATES_BF16 and precision == "bf16" else ("stock", precision)
     return {
         OURS: Worker("transformers_engine", precision, threads, patched=True),
         f"{OURS}, experts": Worker("transformers_engine", precision, threads, patched=True, experts=True),
-        "stock": Worker("transformers_engine", precision, threads),
+        stock: Worker("transformers_engine", stock_precision, threads),
         **{name: Worker(f"{PEERS[name][0]}_engine", precision, threads) for name in peers},
     }
 
@@ -72,6 +75,7 @@ def test_generate(benchmark: Any, precision: str) -> None:
         peak_bytes=peaks,
         arithmetic=arithmetic,
         versions=versions,
+        absent={name: "not installed or not converted" for name in PEERS if name not in versions},
         rounds=ROUNDS,
         prompt_tokens=len(Request.load().ids),
         new_tokens=NEW_TOKENS,

@@ -24,7 +24,7 @@ MACHINE = {
 
 
 def passed(name, seconds, **facts):
-    return {"id": f"file.py::{name}", "outcome": "passed", "seconds": seconds, "peak_bytes": {}, **facts}
+    return {"id": f"file.py::{name}", "outcome": "passed", "seconds": seconds, "peak_bytes": {}, "absent": {}, **facts}
 
 
 def results_of(folder, *processes):

@@ -100,8 +100,5 @@ def speed_table(results: Results) -> str:
     header = [f"On {results.machine['hardware']}", "against stock", "against the fastest peer", "which is"]
     text = table(header, cells)
     if results.machine["emulates_bf16"]:
-        text += (
-            "\n\nThis CPU has no bf16 instructions, and stock PyTorch emulates them slowly. That swells the bf16 first "
-            "token's ratio against stock. The bf16 LoRA step and tower are held against stock in fp32."
-        )
+        text += "\n\nThis CPU has no bf16 instructions, so whole models in bf16 are held against stock in fp32."
     return text

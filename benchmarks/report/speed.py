@@ -66,6 +66,7 @@ def _generation(case: Case) -> Iterator[str]:
         f"### SmolVLM-256M's answer, {case.parameters}\n\nReal weights, one view, {facts['prompt_tokens']} prompt "
         f"tokens and {facts['new_tokens']} greedy tokens. Memory is the whole process's."
     )
+    yield from (f"{name} was left out: {reason}." for name, reason in facts["absent"].items())
     rows = [
         [
             f"{name} {facts['versions'].get(name, '')}".strip(),
