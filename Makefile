@@ -64,7 +64,7 @@ format: .venv/installed-dev
 peers: .venv/installed-dev
 	$(BIN)/pip install --no-binary llama-cpp-python -e '.[peers]'
 	rm -rf $(LLAMA_CPP) && mkdir -p $(LLAMA_CPP)
-	$(BIN)/pip download --no-deps --no-binary llama-cpp-python -d $(LLAMA_CPP) $$($(BIN)/pip freeze | grep -i '^llama.cpp.python==')
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python -d $(LLAMA_CPP) $$($(BIN)/pip list --format=freeze | grep -i '^llama.cpp.python==')
 	tar -xf $(LLAMA_CPP)/*.tar.gz -C $(LLAMA_CPP) --strip-components 1
 	$(BIN)/python -m benchmarks.engines.prepare --llama-cpp-source $(LLAMA_CPP)
 
