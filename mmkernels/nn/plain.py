@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from mmkernels.ops import routes
-from mmkernels.ops.dense.op import dense_qkv, linear
+from mmkernels.ops.dense.op import dense_qkv, is_for_inductor, linear
 from mmkernels.runtime.casts import autocast_dtype
 from mmkernels.runtime.private_torch import has_hooks
 
@@ -35,6 +36,8 @@ def has_torch_forward(layer: nn.Module) -> bool:
 
 def fast_linear(layer: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     """A forward for nn.Linear that takes the fastest CPU GEMM. A layer with this forward is still plain."""
+    if is_compiling() and is_for_inductor(input, layer.weight):
+        return type(layer).forward(layer, input)  # as `stock` would, but each thing read here costs every call a guard
     own = layer._parameters  # a third of the cost of attribute access, which pays for this extra call when decoding
     weight = own.get("weight")
     if type(weight) is nn.Parameter and "bias" in own and has_torch_forward(layer):

@@ -127,10 +127,10 @@ def record(op: str, back_end: str) -> None:
         counts[op, back_end] += 1
 
 
-def is_left_to_inductor(tensor: Tensor) -> bool:
+def is_left_to_inductor(tensor: Tensor, elements: int = 2**14) -> bool:
     """Whether the tensor is so small that compiled PyTorch is done before an op is called. This adds no guard."""
     if not torch.compiler.is_compiling():
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(tensor.numel() < 2**14)
+    return statically_known_true(tensor.numel() < elements)

@@ -139,4 +139,4 @@ def test_a_compiled_tower_keeps_the_ops_unless_it_is_tiny(route, monkeypatch):
         with mmkernels.trace() as ran:
             grads = [torch.autograd.grad(each(pixels)[0].square().sum(), pixels)[0] for each in (compiled, stock)]
         assert_same(*grads)
-        assert [count(ran, op) for op in ("prefix_attention", "add_layer_norm", "bias_activation")] == [3, fused, fused]
+        assert [count(ran, op) for op in ("prefix_attention", "add_layer_norm", "bias_activation")] == [fused] * 3

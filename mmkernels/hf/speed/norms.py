@@ -22,8 +22,10 @@ class NormWiring(NamedTuple):
 
 
 def forward(norm: nn.Module, stock: Callable[..., Tensor], wiring: NormWiring, /, *args: Any, **kwargs: Any) -> Tensor:
+    if torch.compiler.is_compiling():
+        return type(norm).forward(norm, *args, **kwargs)  # as `stock` would, with fewer guards
     weight = norm._parameters.get("weight")
-    if kwargs or len(args) != 1 or torch.compiler.is_compiling() or type(weight) is not nn.Parameter:
+    if kwargs or len(args) != 1 or type(weight) is not nn.Parameter:
         return stock(*args, **kwargs)
     (x,) = args
     if type(x) is not Tensor or x.dtype != weight.dtype or x.shape[-1:] != weight.shape:

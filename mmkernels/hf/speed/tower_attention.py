@@ -91,7 +91,8 @@ def _lean(module: nn.Module, wiring: Wiring, x: Tensor, named: dict[str, Any]) -
 
 def forward(module: nn.Module, stock: Callable[..., Any], wiring: Wiring, /, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if args else kwargs["hidden_states"]
-    if not backends.use_kernels(x):
+    # Stock's loop over a packed tower's images would break the graph, however small they are.
+    if (x.is_cpu and backends.is_left_to_inductor(x) and len(wiring.projections) == 3) or not backends.use_kernels(x):
         return stock(*args, **kwargs)
     named = {**dict(zip(("hidden_states", wiring.arguments[0]), args, strict=False)), **kwargs}
     del named["hidden_states"]

@@ -15,6 +15,7 @@ from mmkernels.runtime.registry import Op
 
 _SMALL_WEIGHT = 2**16
 _SMALL_WORK = 2**19  # multiplications; below this, the cost of a call is all that counts
+_SMALL_COMPILED_WEIGHT, _SMALL_COMPILED_WORK = 2**18, 2**24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,11 +44,20 @@ def _is_ordinary(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def is_for_inductor(x: Tensor, weight: Tensor) -> bool:
+    """Whether compiled code does best with torch's own product. It reaches an op only through the dispatcher, which
+    costs more than a small fp32 product. torch's 16-bit products cost more still."""
+    if not x.is_cpu:
+        return True
+    is_light = x.dtype is torch.float32 and backends.is_left_to_inductor(weight, _SMALL_COMPILED_WEIGHT)
+    return is_light and backends.is_left_to_inductor(x, _SMALL_COMPILED_WORK // max(weight.shape[0], 1))
+
+
 def _is_small(x: Tensor, weight: Tensor) -> bool:
     """Whether torch's cheaper call wins."""
-    if x.dtype is not torch.float32 or torch.compiler.is_compiling():
-        return backends.is_left_to_inductor(weight) and backends.is_left_to_inductor(x)
-    return weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < _SMALL_WORK
+    if torch.compiler.is_compiling():
+        return is_for_inductor(x, weight)
+    return x.dtype is torch.float32 and weight.numel() < _SMALL_WEIGHT and x.numel() * weight.shape[0] < _SMALL_WORK
 
 
 def linear_grads(grad: Tensor, x: Tensor | None, weight: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -72,7 +82,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def dense_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Three linear layers on one ``[B, T, K]`` input. On a GPU this is always our kernel; see `routes`."""
-    if x.is_cpu and (backends.is_left_to_inductor(x) or not takes_kernel(x, weights[0])):
+    if x.is_cpu and (is_for_inductor(x, weights[0]) or not takes_kernel(x, weights[0])):
         return [linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return fused_qkv(x, weights[0], biases[0], weights[1], biases[1], weights[2], biases[2])
 
