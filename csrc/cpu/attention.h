@@ -64,6 +64,14 @@ inline void list_keys(Span span, In key_mask, std::vector<int64_t>& keys) {
   }
 }
 
+constexpr int64_t kRowsAhead = 8;
+
+// A head's rows lie a page or so apart, and the hardware does not fetch across pages.
+template <class T>
+MMK_INLINE void fetch_row(Head<T> head, int64_t token) {
+  Prefetcher({head[token], 1, head.dim * int64_t{sizeof(T)}}, 1)();
+}
+
 // For sums over the head dimension: target[j] is the words of keys[j]. The last key repeats to fill
 // a tile, which leaves the largest score as it is.
 template <class T>
@@ -71,6 +79,7 @@ void pack_rows(Head<T> head, const std::vector<int64_t>& keys, float* target) {
   const int64_t words = head.dim / kPerWord<T>, count = keys.size();
   for (int64_t j = 0; j < round_up(count, kTileRows); ++j, target += words) {
     const T* row = head[keys[std::min(j, count - 1)]];
+    fetch_row(head, keys[std::min(j + kRowsAhead, count - 1)]);
     for_vectors(words,
                 [&](int64_t w, int lanes) MMK_LAMBDA_INLINE { store(target + w, load_words(row, w, lanes), lanes); });
   }
@@ -83,6 +92,7 @@ void pack_columns(Head<T> head, int64_t count, TokenAt token_at, float* target, 
   for (int64_t j = 0; j < count; j += kPerWord<T>, target += pitch) {
     const T* first = head[token_at(j)];
     const T* second = kPerWord<T> == 2 && j + 1 < count ? head[token_at(j + 1)] : nullptr;
+    for (int i = 0; i < kPerWord<T>; ++i) fetch_row(head, token_at(std::min(j + i + kRowsAhead, count - 1)));
     for_vectors(head.dim, [&](int64_t d, int lanes) MMK_LAMBDA_INLINE {
       store(target + d, load_words_down(first + d, second ? second + d : nullptr, lanes));
     });

@@ -37,9 +37,15 @@ class Forward {
     Vec peak[kVectors], total[kVectors] = {}, factors[kVectors];
     for (Vec& lanes : peak) lanes = splat(std::numeric_limits<float>::lowest());
 
+    // The rows to be written, and the next queries. Past the last query that is only a useless hint.
+    const int64_t blocks = ceil_div(visible_.size() + 1, kScoreBlock), size = sizeof(T);
+    Prefetcher next_out({out[first], count, dim_ * size, out.stride * size}, blocks);
+    Prefetcher next_queries({q[first + count], count, dim_ * size, q.stride * size}, blocks);
+
     seen_.set(limits_, batch, first, count, visible_.size());
     for (int64_t start = seen_.first; start < seen_.end; start += kScoreBlock) {
       const int64_t block = std::min(kScoreBlock, seen_.end - start);
+      next_out(), next_queries();
       Vec previous[kVectors];
       std::copy_n(peak, kVectors, previous);
       score<kVectors>(keys_ + start * words_, block, peak);

@@ -36,7 +36,7 @@ void project_tokens(const Tensor& x, const int32_t* order, int64_t tokens, const
     for (int64_t at = begin, taken; at < end; at += taken) {
       const int64_t group = at / units;
       int64_t i = 0, column = at % units * unit;
-      if (at == begin || column == 0) worker.pack(first_token(group), first_token(group + 1) - first_token(group));
+      if (at == begin || column == 0) worker.take(first_token(group), first_token(group + 1) - first_token(group));
       while (column >= outputs[i].size[1]) column -= round_up(outputs[i++].size[1], unit);
       const int64_t columns = std::min(std::min(units_at_once, end - at) * unit, outputs[i].size[1] - column);
       taken = ceil_div(columns, unit);

@@ -17,16 +17,26 @@ constexpr int64_t kColumns = kLanes == 16 ? 192 : 96;  // a block of the weight 
 constexpr int64_t kGroup = 528;                        // and so do its totals for this many tokens
 constexpr int64_t kPitch = kDepth + 16;                // of a block's rows; a power of two would crowd a few cache sets
 constexpr int64_t kShortGroup = 4 * kPanel;
+constexpr int64_t kWordsInL2 = kLanes == 16 ? 160 << 10 : 80 << 10;
 constexpr int64_t kFewTokens = 6;
+
+// What the work after a panel's product will touch.
+struct Ahead {
+  Prefetcher &weights, source, output;
+  const float* panel;  // one run, so it is fetched between the multiplications
+};
 
 // totals[i][lane] (+)= the sum over k of weights[i * row + k * step] * panel[k][lane]
 template <class T, int kVectors, bool kByRows>
 __attribute__((noinline)) void add_block(const float* weights, int64_t columns, const float* panel, int64_t depth,
-                                         bool first, float* totals, Prefetcher& next_weights, Prefetcher next_tokens) {
-  for (int64_t i = 0; i < columns; i += kTileRows, totals += kTileRows * kPanel) {
-    next_weights(), next_tokens();
+                                         bool first, float* totals, Ahead& ahead) {
+  const int64_t stream_step = ceil_div(kPanel * sizeof(float), ceil_div(columns, kTileRows));
+  const char* stream = reinterpret_cast<const char*>(ahead.panel);
+  for (int64_t i = 0; i < columns; i += kTileRows, totals += kTileRows * kPanel, stream += depth * stream_step) {
+    ahead.weights(), ahead.source(), ahead.output();
     Vec tile[kTileRows][kVectors];
-    multiply<T>(tile, weights + i * kPitch, kByRows ? kPitch : 1, kByRows ? 1 : kTileRows, panel, kPanel, depth);
+    multiply<T>(tile, weights + i * kPitch, kByRows ? kPitch : 1, kByRows ? 1 : kTileRows, panel, kPanel, depth, stream,
+                stream_step);
     add_tile(tile, totals, kPanel, first);
   }
 }
@@ -60,17 +70,10 @@ class Worker {
         totals_(by_dots ? 0 : pitch_ * round_up(tokens, kPanel)),
         results_(pitch_ * std::max<int64_t>(kLanes, kFewTokens)) {}
 
-  __attribute__((noinline)) void pack(int64_t first, int64_t count) {
-    first_ = first, count_ = count;
-    if (by_dots_) {
-      for (int64_t t = 0; t < count; ++t) convert_row(x_.at<T>(token(t)), packed_ + t * depth_, depth_);
-      return;
-    }
-    for (int64_t start = 0; start < count; start += kPanel) {
-      pack_matrix<T>(
-          x_, std::min<int64_t>(kPanel, count - start), [&](int64_t t) { return token(start + t); },
-          packed_ + start * words_);
-    }
+  // Moves on to another group. Panels are packed as they are first needed, so their tokens can be fetched ahead.
+  void take(int64_t first, int64_t count) {
+    first_ = first, count_ = count, panels_ = ceil_div(count, kPanel), is_packed_ = false;
+    for (int64_t t = 0; by_dots_ && t < count; ++t) convert_row(x_.at<T>(token(t)), packed_ + t * depth_, depth_);
   }
 
   // Calls finish(token, results) with each token's products for `columns` rows of the weight, which go to `output`.
@@ -81,49 +84,77 @@ class Worker {
       for (int64_t t = 0; t < count_; ++t) finish(token(t), results_ + t * pitch_);
       return;
     }
-    if (columns % kTileRows == 0 && is_in_words(weight) && count_ <= kShortGroup) {
-      return run_in_place(weight, column, columns, finish);
+    if (columns % kTileRows == 0 && is_in_words(weight) && is_short()) {
+      run_in_place(weight, column, columns, finish);
+    } else {
+      run_by_blocks(weight, output, column, columns, finish);
     }
+    is_packed_ = true;
+  }
+
+ private:
+  // The first token of panel p. A last panel of one vector would wait on its own sums, so it takes one from the panel
+  // before it.
+  int64_t start_of(int64_t p) const {
+    const bool borrows = p > 0 && p == panels_ - 1 && count_ - p * kPanel <= kLanes;
+    return std::min(p * kPanel - borrows * kLanes, count_);
+  }
+
+  int64_t lanes_of(int64_t p) const { return start_of(p + 1) - start_of(p); }
+  float* panel_at(int64_t p, int64_t w) const { return packed_ + (p * words_ + w) * kPanel; }
+
+  // In place, every tile of columns reads all the panels, so more than two must fit L2.
+  bool is_short() const { return panels_ <= 2 || (count_ <= kShortGroup && count_ * words_ <= kWordsInL2); }
+
+  __attribute__((noinline)) void pack(int64_t p, int64_t w, int64_t words) {
+    Tensor part = x_;
+    part.data = x_.at<T>(0, w * kPerWord<T>), part.size[1] = std::min(words * kPerWord<T>, depth_ - w * kPerWord<T>);
+    pack_matrix<T>(part, lanes_of(p), [&, start = start_of(p)](int64_t t) { return token(start + t); }, panel_at(p, w));
+  }
+
+  template <class Finish>
+  void run_by_blocks(const Tensor& weight, const Tensor& output, int64_t column, int64_t columns, Finish finish) {
     const int64_t tiles = ceil_div(columns, kTileRows);
     for (int64_t w = 0; w < words_; w += step_) {
       const int64_t words = std::min(step_, words_ - w);
       copy_block(weight, column, columns, w, words);
       const bool is_last = w + words == words_;
-      Prefetcher next_weights(block_at(weight, column + is_last * columns, columns, is_last ? 0 : w + words),
-                              tiles * ceil_div(count_, kPanel));
-      for (int64_t start = 0; start < count_; start += kPanel) {
-        const int64_t lanes = std::min<int64_t>(kPanel, count_ - start);
-        float* const totals = totals_ + (words == words_ ? 0 : start * pitch_);
-        const Prefetcher next_tokens(is_last ? rows_at(output, start, lanes, column, columns) : panel_after(start, w),
-                                     tiles);
-        with_vectors(ceil_div(lanes, kLanes), [&](auto vectors) {
-          (is_transposed(weight) ? add_block<T, vectors(), false>
-                                 : add_block<T, vectors(), true>)(weights_, columns,
-                                                                  packed_ + start * words_ + w * kPanel, words, w == 0,
-                                                                  totals, next_weights, next_tokens);
+      const int64_t later_w = is_last ? 0 : w + words;
+      Prefetcher next_weights(block_at(weight, column + is_last * columns, columns, later_w), tiles * panels_);
+      for (int64_t p = 0; p < panels_; ++p) {
+        if (!is_packed_) pack(p, w, words);
+        float* const totals = totals_ + (words == words_ ? 0 : p * kPanel * pitch_);
+        const int64_t next = (p + 1) % panels_, next_w = next ? w : later_w;
+        Ahead ahead{next_weights,
+                    {is_packed_ ? Region{} : tokens_at(next, next_w), tiles},
+                    {is_last ? rows_at(output, start_of(p), lanes_of(p), column, columns) : Region{}, tiles},
+                    panel_at(next, next_w)};
+        with_vectors(ceil_div(lanes_of(p), kLanes), [&](auto vectors) {
+          const auto add = is_transposed(weight) ? add_block<T, vectors(), false> : add_block<T, vectors(), true>;
+          add(weights_, columns, panel_at(p, w), words, w == 0, totals, ahead);
         });
-        if (is_last) finish_panel(totals, start, lanes, columns, finish);
+        if (is_last) finish_panel(totals, start_of(p), lanes_of(p), columns, finish);
       }
     }
   }
 
- private:
   template <class Finish>
   void run_in_place(const Tensor& weight, int64_t column, int64_t columns, Finish finish) {
+    for (int64_t p = 0; !is_packed_ && p < panels_; ++p) pack(p, 0, words_);
     const int64_t pitch = weight.stride[0] / kPerWord<T>;
-    const int64_t stream_step = ceil_div(kTileRows * sizeof(float), ceil_div(count_, kPanel));
+    const int64_t stream_step = ceil_div(kTileRows * sizeof(float), panels_);
     for (int64_t i = 0; i < columns; i += kTileRows) {
       const float* const rows = reinterpret_cast<const float*>(weight.at<T>(column + i));
       const char* stream = reinterpret_cast<const char*>(rows + kTileRows * pitch);
-      for (int64_t start = 0; start < count_; start += kPanel, stream += words_ * stream_step) {
-        with_vectors(ceil_div(count_ - start, kLanes), [&](auto vectors) {
-          add_rows<T, vectors()>(rows, pitch, packed_ + start * words_, words_, step_,
-                                 totals_ + start * pitch_ + i * kPanel, stream, stream_step);
+      for (int64_t p = 0; p < panels_; ++p, stream += words_ * stream_step) {
+        with_vectors(ceil_div(lanes_of(p), kLanes), [&](auto vectors) {
+          add_rows<T, vectors()>(rows, pitch, panel_at(p, 0), words_, step_, totals_ + (p * pitch_ + i) * kPanel,
+                                 stream, stream_step);
         });
       }
     }
-    for (int64_t start = 0; start < count_; start += kPanel) {
-      finish_panel(totals_ + start * pitch_, start, std::min<int64_t>(kPanel, count_ - start), columns, finish);
+    for (int64_t p = 0; p < panels_; ++p) {
+      finish_panel(totals_ + p * kPanel * pitch_, start_of(p), lanes_of(p), columns, finish);
     }
   }
 
@@ -184,14 +215,14 @@ class Worker {
     }
   }
 
-  Region panel_after(int64_t start, int64_t w) const {
-    const int64_t offset = start + kPanel < count_ ? (start + kPanel) * words_ + w * kPanel : (w + step_) * kPanel;
-    return {packed_ + offset, step_, kPanel * sizeof(float), kPanel * sizeof(float)};
+  Region tokens_at(int64_t p, int64_t w) const {
+    if (is_transposed(x_)) return block_at(x_, first_ + start_of(p), lanes_of(p), w);
+    return rows_at(x_, start_of(p), lanes_of(p), w * kPerWord<T>, step_ * kPerWord<T>);
   }
 
-  Region rows_at(const Tensor& output, int64_t start, int64_t count, int64_t column, int64_t columns) const {
+  Region rows_at(const Tensor& matrix, int64_t start, int64_t count, int64_t column, int64_t columns) const {
     constexpr int64_t kSize = sizeof(T);
-    return {output.at<T>(order_ ? 0 : first_ + start, column), count, columns * kSize, output.stride[0] * kSize,
+    return {matrix.at<T>(order_ ? 0 : first_ + start, column), count, columns * kSize, matrix.stride[0] * kSize,
             order_ ? order_ + first_ + start : nullptr};
   }
 
@@ -199,7 +230,8 @@ class Worker {
   const int32_t* const order_;
   const int64_t depth_, words_, step_, pitch_;
   const bool by_dots_;
-  int64_t first_ = 0, count_ = 0;
+  int64_t first_ = 0, count_ = 0, panels_ = 0;
+  bool is_packed_ = false;
   Scratch packed_, weights_, totals_, results_;
 };
 

@@ -33,11 +33,13 @@ def kernel(monkeypatch):
         ((2, 400), 40, 24),
         ((2, 41), 402, 216),
         ((300,), 530, 410),
+        ((53,), 200, 16),
+        ((147,), 1200, 24),
     ],
     ids=str,
 )
 def test_linear(kernel, back_end, dtype, rows, depth, width):
-    """One token, a few, a short group and several; depths and widths that end inside a block."""
+    """One token, a few, a short group and several; sizes that end inside a block; a last panel of one vector."""
     check_op(back_end, fused_linear, F.linear, layer(back_end, dtype, rows, depth, width), ("linear",))
 
 
