@@ -51,7 +51,8 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def chat_inputs(model: Any, processor: Any, images: Sequence[Any], prompt: str, batch_size: int = 1) -> Any:
     """`processor` may be a tokenizer, for a model that takes only text."""
-    if not getattr(processor, "chat_template", None):
+    has_template = bool(getattr(processor, "chat_template", None))
+    if not has_template and not hasattr(processor, "prompt_text"):
         raise ValueError("the model has no processor with a chat template")
     tokenizer = getattr(processor, "tokenizer", processor)
     for token in tokenizer.added_tokens_decoder.values():
@@ -60,7 +61,12 @@ def chat_inputs(model: Any, processor: Any, images: Sequence[Any], prompt: str, 
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
     conversations = [[{"role": "user", "content": prompt if tokenizer is processor else parts}]] * batch_size
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    inputs = processor.apply_chat_template(conversations, **options)
+    if has_template:
+        inputs = processor.apply_chat_template(conversations, **options)
+    else:  # its family may know how to ask without one
+        texts, media = [processor.prompt_text(turns) for turns in conversations], [list(images)] * batch_size
+        inputs = processor(text=texts, images=media if images else None, return_tensors="pt")
+        inputs.pop("labels", None)
     return inputs.to(model.device) if tokenizer is processor else inputs.to(model.device, model.dtype)
 
 

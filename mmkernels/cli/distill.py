@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="PATH", help="a folder of images, or anything that `train` takes")
     add("--output", required=True, type=Path, metavar="FOLDER", help="it becomes the checkpoint")
     add("--prompt", action="append", dest="prompts", metavar="TEXT", help="repeatable; default: a varied set")
-    add("--steps", **count, help="default: 400, or fewer for little data")
+    add("--steps", **count, help="default: 500, or fewer for little data")
     add("--learning-rate", type=float, metavar="RATE", help="default: it follows the model's width")
     add("--max-new-tokens", **count, help="of each answer; default: 32")
     add("--holdout", type=float, metavar="SHARE", help="of the images, for the table; default: 0.1")
@@ -121,5 +121,6 @@ def _print(table: "Table") -> None:
     common.print_table(["", *rows["Original"]], [[name, *cells.values()] for name, cells in rows.items()], title=title)
     print(
         "Answers and next tokens are compared with the original's; held_out.json has every answer.\n"
-        f"Tokens, time and cache are those of one typical question, in {table.dtype} on {table.device}."
+        f"Tokens, time and cache are those of one typical question, in {table.dtype} on {table.device}. "
+        "Training changes none of them."
     )

@@ -38,6 +38,8 @@ def data_files(path: Path, splits: Sequence[str]) -> list[Path]:
     if not path.is_dir():
         if not path.exists():
             raise FileNotFoundError(f"the data {path} does not exist")
+        if _IMAGE_NAME.search(path.name):
+            raise ValueError(f"the data {path} is a single image, not a file of records or a folder")
         return [path]
     if (path / "dataset_dict.json").exists():
         found = {name: name for name in json.loads((path / "dataset_dict.json").read_bytes())["splits"]}
@@ -54,11 +56,12 @@ def data_files(path: Path, splits: Sequence[str]) -> list[Path]:
 
 
 def is_image_folder(path: Path) -> bool:
-    """Whether this is a folder, and not one that `data_files` reads."""
-    has_records = any(file.name != "metadata.parquet" for file in path.glob("*.parquet"))
-    return path.is_dir() and not (
-        has_records or (path / "dataset_dict.json").exists() or (path / "state.json").exists()
-    )
+    """Whether this is a folder, and not one that `data_files` reads. A table among images is taken for their notes."""
+    if not path.is_dir():
+        return False
+    names = set(os.listdir(path)) - {"metadata.parquet"}
+    has_tables = "dataset_dict.json" in names or any(name.endswith((".parquet", ".arrow")) for name in names)
+    return not has_tables or any(map(_IMAGE_NAME.search, names))
 
 
 def image_files(folder: Path) -> list[str]:

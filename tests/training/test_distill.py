@@ -1,5 +1,6 @@
 """`mmkernels distill`, from a folder of images to a checkpoint."""
 
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -42,12 +43,14 @@ def distill(tmp_path, monkeypatch, capsys):
             if state.global_step == stop_after:
                 raise KeyboardInterrupt
 
+        gc.freeze()  # a run collects garbage several times, which is slow among all of transformers' objects
         with monkeypatch.context() as patched:
             patched.setattr(trainer._Steps, "on_step_begin", begin_step)
             status = main(["distill", "start", "--data", "images", "--output", str(output), *QUICK, *flags])
         return status, "".join(capsys.readouterr())
 
-    return run
+    yield run
+    gc.unfreeze()
 
 
 def held_out(folder=OUT):
@@ -59,8 +62,8 @@ def check_checkpoint(dtype):
     (model, processor), original = mmkernels.from_pretrained(OUT), mmkernels.from_pretrained("start")[0]
     assert model.dtype == dtype
     ids = torch.arange(40, 60)[None]
-    with torch.no_grad():
-        assert torch.equal(model(input_ids=ids).logits, original(input_ids=ids).logits)
+    details = {"input_ids": ids, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    assert torch.equal(*[torch.cat(each.generate(**details).logits) for each in (model, original)])
     before, after = original.state_dict(), model.state_dict()
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed
@@ -87,6 +90,7 @@ def test_every_family(family, distill):
     original, untrained, distilled = check_checkpoint(torch.float32)["models"].values()
     assert untrained["visual_tokens"] == distilled["visual_tokens"] < original["visual_tokens"] / 2
     assert 0 < distilled["kv_cache_bytes"] <= original["kv_cache_bytes"]
+    assert main(["ask", str(OUT), "--image", "images/0.png", "--prompt", "What?", "--max-new-tokens", "2"]) == 0
 
 
 def test_a_half_precision_model_with_every_method(distill):
@@ -99,7 +103,18 @@ def test_a_half_precision_model_with_every_method(distill):
     assert auto.model.visual_merger.window == (1, 2)
     assert auto.model.language_model.layers[0].self_attn.o_expert.up.weight.any()
     assert (encode(processor, conversation([picture(), "?"])).input_ids == processor.image_token_id).sum() == 18
-    assert main(["ask", str(OUT), "--image", "images/0.png", "--prompt", "What?", "--max-new-tokens", "2"]) == 0
+
+
+def test_an_image_that_the_processor_refuses_is_named_or_skipped(distill):
+    save_model("qwen2_5_vl")
+    picture(2, 900).save("images/sliver.png")
+    flags = ("--holdout", "0", "--steps", "12", "--trainer", "dataloader_num_workers=1")
+    status, printed = distill(*flags)
+    assert status == 2
+    assert "images/sliver.png: absolute aspect ratio" in printed
+    status, printed = distill(*flags, "--skip-bad-records", stop_after=1)
+    assert "on 10 questions about 5 images" in printed
+    assert "sliver.png" in (OUT / "bad_records.txt").read_text()
 
 
 def test_the_table(distill):
@@ -174,8 +189,9 @@ def test_a_finished_model_is_replaced_only_by_a_finished_one(distill, monkeypatc
         (("--holdout", "1"), "holdout must be a share"),
         (("--no-visual-experts", "--expert-rank", "2"), "need visual_experts"),
         (("--processor", "tiles=2"), "has no setting tiles"),
-        (("--trainer", "max_steps=2"), "can't set max_steps"),
+        (("--trainer", "max_steps=2"), "pass --steps"),
         (("--data", "nowhere"), "nowhere does not exist"),
+        (("--data", "images/0.png"), "is a single image"),
         (("--data", "start"), "holds no images"),
         (("--output", "images"), "choose an empty folder"),
     ],

@@ -48,7 +48,7 @@ def files(questions):
 def test_a_folder_as_people_have_it():
     wanted = ["A.JPG", "b.jpeg", "2024/trip 1/c.PnG", "2024/été.webp", "album.jpg/d.tiff"]
     save(*wanted, ".thumbnails/e.png", "__MACOSX/f.png")
-    for stray in ("Thumbs.db", ".DS_Store", "._A.JPG", "notes.txt", "A.JPG.xmp", "metadata.parquet", "clip.mp4"):
+    for stray in ("Thumbs.db", ".DS_Store", "._A.JPG", "notes.txt", "A.JPG.xmp", "labels.parquet", "state.json"):
         Path("images", stray).write_text("not a picture")
     os.symlink("..", "images/2024/loop")
     assert sorted(image_files(Path("images"))) == sorted(wanted)

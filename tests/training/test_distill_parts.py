@@ -8,7 +8,9 @@ from mmkernels.hf.core.state import family_in
 from mmkernels.hf.speed import loss as labelled_loss
 from mmkernels.training.distill import Question, Teacher, fit
 from mmkernels.training.distill.loss import Lesson, answer_states, divergence
+from mmkernels.training.distill.questions import media_digests, with_prompt
 from mmkernels.training.distill.trainer import lesson_order, trained_weights
+from mmkernels.training.records import Sample
 from tests.support.models import (
     QWEN,
     all_methods,
@@ -120,6 +122,26 @@ def test_training_brings_the_student_closer_and_leaves_the_teacher(questions, tm
     assert all(torch.equal(weight, before[name]) for name, weight in teacher.model.state_dict().items())
     own = set(student.model.parameters()) - set(teacher.model.parameters())
     assert own == set(trained_weights(student.model).values())
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=pytest.mark.slow) for name in ("llava_onevision", "gemma4", "glm4v")] + ["qwen2_5_vl"],
+)
+def test_several_images_and_video(family, questions, tmp_path):
+    first, second = (question.sample.images[0] for question in questions[:2])
+    samples = [with_prompt(Sample("two", [], [first, second], []), "Alike?")]
+    samples += [with_prompt(Sample("video", [], [], [[first] * frames]), "Moving?") for frames in (2, 4)]
+    mixed = [Question(sample, media_digests(sample)) for sample in samples] + questions[:1]
+    teacher = teacher_of(family, tmp_path)
+    student = teacher.student(merge_window=2, visual_experts=True)
+    teacher.teach(mixed)
+    inputs = encode(teacher.processor, conversation([picture(40, 28), picture(70, 66), "Alike?"]))
+    with torch.no_grad():
+        assert_same(teacher.reply(mixed[0]).states[0], teacher.model.base_model(**inputs)[0][0, -1])
+    before = [weight.clone() for weight in trained_weights(student.model).values()]
+    fit(student, teacher, mixed, tmp_path / "run", steps=2, batch_size=4, trainer=CPU)
+    assert not all(map(torch.equal, before, trained_weights(student.model).values()))
 
 
 def test_the_order_uses_questions_evenly_and_pads_little():

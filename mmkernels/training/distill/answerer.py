@@ -57,6 +57,11 @@ def progress(items: Iterable[Any], description: str, total: int, unit: str) -> A
     return tqdm(items, desc=description, total=total, unit=unit, disable=is_silent)
 
 
+def split_videos(questions: Sequence[Question]) -> tuple[list[Question], list[list[Question]]]:
+    """Those about images alone, and a batch for each other one: not every model takes a video among other samples."""
+    return [each for each in questions if not each.sample.videos], [[each] for each in questions if each.sample.videos]
+
+
 class Answerer:
     """Made by `Teacher`, which is one itself."""
 
@@ -138,13 +143,12 @@ class Answerer:
 
     def groups(self, questions: Sequence[Question]) -> Iterator[list[Question]]:
         """Batches for generation. Like prompts go together, since their answers end at about the same time."""
+        questions, videos = split_videos(questions)
+        yield from videos
         lengths = {question.key: self.length(question) + self.reading.max_new_tokens for question in questions}
         group: list[Question] = []
         for question in sorted(questions, key=lambda each: (each.prompt, lengths[each.key])):
             longest = max(lengths[each.key] for each in (*group, question))
-            if question.sample.videos:  # not every processor takes videos of different lengths together
-                yield [question]
-                continue
             if group and (len(group) == _MOST_ROWS or longest * (len(group) + 1) > _MOST_TOKENS):
                 yield group
                 group = []
@@ -212,6 +216,6 @@ class _Preprocess:
             try:
                 decoded = decoded or self.collator.decode(sample)
                 (rows[question.key],), media = _split(self.collator.prompts([sample], [decoded]))
-            except ValueError as error:
+            except (ValueError, RuntimeError, ArithmeticError) as error:  # as processors refuse a sliver of an image
                 problems[question.key] = sample.problem(error)
         return rows, media, problems

@@ -11,14 +11,14 @@ from mmkernels.images.video import load_video
 from mmkernels.training.distill.store import digest
 from mmkernels.training.records import Message, Sample
 
-# Short answers come first: they cost the least, and each of their tokens depends on the image.
+# Most ask for a short answer, which costs the least, and of which each token depends on the image.
 DEFAULT_PROMPTS = (
-    "What is in this image? Answer briefly.",
-    "What text can you read in the image?",
+    "What object is this?",
+    "Read all the words.",
     "Describe this image in one sentence.",
-    "What is the main object? Answer with a word or phrase.",
     "What colors do you see, and where?",
-    "Transcribe all the words and numbers in the picture.",
+    "What is the main subject? Answer with a word or phrase.",
+    "What text can you read in the image?",
     "How many objects are there, and what are they?",
     "Describe the image in detail.",
     "What is on the left, and what is on the right?",

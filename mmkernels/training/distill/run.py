@@ -14,6 +14,7 @@ from accelerate import PartialState
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
+from mmkernels.hf import patch
 from mmkernels.training.batches import SKIP_ADVICE
 from mmkernels.training.distill import tower
 from mmkernels.training.distill.answerer import Answerer
@@ -31,6 +32,10 @@ from mmkernels.training.start import load_source, set_processor_options
 
 # Takes models and their inputs by name, and gives each one's times to the first token.
 Timer = Callable[[dict[str, tuple[PreTrainedModel, dict[str, Any]]]], dict[str, list[float]]]
+_MANY_VIEWS = (
+    "This processor splits each image into many views, which is slow on a CPU. "
+    "For a model that sees one view, pass --processor do_image_splitting=false"
+)
 
 
 @dataclass
@@ -91,6 +96,9 @@ def _run(
     teacher, stored_dtypes = _load_teacher(settings, arguments, output / DATA_CACHE)
     student = _make_student(teacher, settings)
     run = on_main(lambda: _begin(run, resumes, settings, plan, teacher))
+    image_processor = getattr(teacher.processor, "image_processor", None)
+    if arguments.device.type == "cpu" and getattr(image_processor, "do_image_splitting", False):
+        PartialState().print(_MANY_VIEWS)
     training, held_out = _usable(plan, teacher, student, run, skip_bad_records)
     PartialState().print(
         f"Training for {plan.steps:,} steps on {_describe(training)}; held out: {_describe(held_out)}", flush=True
@@ -133,6 +141,8 @@ class _StoredDtypes:
 def _load_teacher(settings: Distillation, arguments: TrainingArguments, folder: Path) -> tuple[Teacher, _StoredDtypes]:
     model, processor = load_source(settings.recipe, None, dtype="auto")
     set_processor_options(processor, settings.processor)
+    if "kernels" in settings.patch:
+        patch(model, kernels=settings.patch["kernels"])
     stored_dtypes = _StoredDtypes(model)
     # Half precision is slow on most CPUs, and older GPUs only emulate bf16.
     if arguments.device.type == "cpu" or (model.dtype == torch.bfloat16 and arguments.fp16):

@@ -1,6 +1,5 @@
 """What to distil, on what, and for how long."""
 
-import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,15 @@ from mmkernels.training.recipe import Recipe, Stage, check_values
 from mmkernels.training.settings import check_table
 
 _DEFAULT_PATCH = {"merge_window": 2, "visual_experts": True}
+_REFUSED = {  # of the trainer's fields, beside those that no stage may set
+    "per_device_train_batch_size": "pass --batch-size",
+    "learning_rate": "pass --learning-rate",
+    "seed": "pass --seed",
+    **dict.fromkeys(("max_steps", "num_train_epochs"), "pass --steps"),
+    **dict.fromkeys(("train_sampling_strategy", "auto_find_batch_size"), "the batches are planned beforehand"),
+    **dict.fromkeys(("deepspeed", "fsdp"), "each device holds the whole model"),
+    **dict.fromkeys(("eval_strategy", "eval_steps", "eval_on_start"), "the held-out table is made at the end"),
+}
 _OWN_SETTINGS = ("prompts", "learning_rate", "batch_size", "max_new_tokens", "eval_questions")
 
 
@@ -35,7 +43,7 @@ class Distillation:
     data: str  # a folder of images, or anything that a recipe's `data` takes
     patch: dict[str, Any] = field(default_factory=dict)  # options of `patch`, over window 2 with experts
     prompts: list[str] = field(default_factory=list)  # in place of the default ones, and beside the records' own
-    steps: int | None = None  # by default 400, or fewer for little data
+    steps: int | None = None  # by default 500, or fewer for little data
     batch_size: int = BATCH_SIZE
     learning_rate: float | None = None  # by default it follows the language model's width
     max_new_tokens: int = MAX_NEW_TOKENS
@@ -55,14 +63,17 @@ class Distillation:
                 object.__setattr__(self, name, os.fspath(path))
         check_table("the distillation", vars(self), Distillation)
         for name in ("steps", "batch_size", "learning_rate", "max_new_tokens", "eval_questions"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+            if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be positive, got {value}")
-        if not all(prompt.strip() for prompt in self.prompts):
-            raise ValueError("a prompt is empty")
+        for prompt in self.prompts:
+            if not prompt.strip():
+                raise ValueError("a prompt is empty")
+            if prompt.encode(errors="replace").decode() != prompt:
+                raise ValueError(f"the prompt {prompt!a} is not UTF-8 text")
         if self.eval_data and self.holdout not in (0, Distillation.holdout):
             raise ValueError("holdout has no effect beside eval_data")
-        if {"deepspeed", "fsdp", "train_sampling_strategy", "per_device_train_batch_size"} & self.trainer.keys():
-            raise ValueError("distilling sets the batches' size and order itself, and shards no weights")
+        for name in sorted(self.trainer.keys() & _REFUSED.keys()):
+            raise ValueError(f"the trainer's {name} can't be set here; {_REFUSED[name]}")
         check_trainer(self.trainer, evaluates=False)
         check_values(self.recipe)
 

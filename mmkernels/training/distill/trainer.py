@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from mmkernels.hf.core.overrides import override
 from mmkernels.training.arguments import stage_arguments
-from mmkernels.training.distill.answerer import Answerer
+from mmkernels.training.distill.answerer import Answerer, split_videos
 from mmkernels.training.distill.loss import Lesson, divergence
 from mmkernels.training.distill.questions import Question
 from mmkernels.training.distill.teacher import Teacher
@@ -28,9 +28,9 @@ from mmkernels.training.stages import parts_of
 from mmkernels.training.trainer import StageTrainer
 from mmkernels.training.twins import twin
 
-STAGE, STEPS, BATCH_SIZE = "distill", 400, 8
+STAGE, STEPS, BATCH_SIZE = "distill", 500, 4
 _TRAINED = "trained.safetensors"
-_RATE, _RATE_WIDTH = 4e-4, 576  # the best rate for SmolVLM-256M, and the width of its language model
+_RATE, _RATE_WIDTH = 4e-4, 576  # a rate that suits SmolVLM-256M, and the width of its language model
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # its name in new and in older transformers
 _POOL = 4  # batches whose questions are sorted by length together
 
@@ -94,12 +94,17 @@ class _Lessons:
     def __init__(self, student: Answerer, teacher: Teacher) -> None:
         self.student, self.teacher = student, teacher
 
-    def __call__(self, questions: Sequence[Question]) -> dict[str, Lesson]:
-        return {"lesson": Lesson.of(self.student, questions, [self.teacher.reply(each) for each in questions])}
+    def __call__(self, questions: Sequence[Question]) -> dict[str, list[Lesson]]:
+        images, videos = split_videos(questions)
+        groups = [group for group in (images, *videos) if group]
+        return {"lessons": [Lesson.of(self.student, group, list(map(self.teacher.reply, group))) for group in groups]}
 
 
-def _forward(model: PreTrainedModel, stock: Callable[..., Any], lesson: Lesson, **_: object) -> dict[str, Tensor]:
-    return {"loss": divergence(model, lesson)}
+def _forward(
+    model: PreTrainedModel, stock: Callable[..., Any], lessons: list[Lesson], **_: object
+) -> dict[str, Tensor]:
+    losses = torch.stack([divergence(model, lesson) * len(lesson.predicts) for lesson in lessons])
+    return {"loss": losses.sum() / sum(len(lesson.predicts) for lesson in lessons)}
 
 
 @contextmanager
