@@ -61,6 +61,8 @@ def check_checkpoint(dtype):
     """It gives the answers that the table reports, and text alone gets the original's logits."""
     (model, processor), original = mmkernels.from_pretrained(OUT), mmkernels.from_pretrained("start")[0]
     assert model.dtype == dtype
+    for weight in (*model.parameters(), *original.parameters()):
+        weight.data = weight.data.clone()  # BLAS rounds by a weight's alignment, which differs between mapped files
     ids = torch.arange(40, 60)[None]
     details = {"input_ids": ids, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     assert torch.equal(*[torch.cat(each.generate(**details).logits) for each in (model, original)])
