@@ -76,3 +76,24 @@ def test_patched_is_as_exact_as_stock(name, autocast):
     runs = [_results(model, inputs, autocast) for model in (patched, stock)] + [_results(exact, inputs, False)]
     parts = zip(("inference", "training", "gradient"), *runs, (2, 2, 3), strict=True)
     assert not [problem for part in parts for problem in excess_errors(*part)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [hf.Qwen2Config, hf.Qwen3Config])
+def test_decoding_is_as_exact_as_stock(kind):
+    """Enough steps for the ops' shortcuts, and for the cache to outgrow its room."""
+    with torch.device("cuda"):
+        stock = randomize(hf.AutoModel.from_config(kind(**_QWEN, head_dim=128), dtype=torch.bfloat16).eval())
+    patched, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
+    mmkernels.patch(patched)
+    pieces = torch.randint(2048, (3, 230), device="cuda").split([200] + [1] * 30, dim=1)
+
+    def decode(model):
+        cache = hf.DynamicCache()
+        return torch.cat([model(input_ids=ids, past_key_values=cache).last_hidden_state[:, -1] for ids in pieces])
+
+    with mmkernels.trace() as ran:
+        results = list(map(decode, (patched, stock, exact)))
+    assert ran["decoder_layers", "gpu"] == len(pieces)
+    assert {where for _, where in ran} == {"gpu"}
+    assert not list(excess_errors("decoding", *results, 2))

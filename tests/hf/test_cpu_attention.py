@@ -62,8 +62,9 @@ def test_logits_and_gradients(kind, extra, padding):
 def test_generation(cache, padding):
     batch = inputs(padding) | {"use_cache": True, "cache_implementation": cache, "do_sample": False}
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    both = pair()
     with mmkernels.trace() as ran:
-        logits = [torch.stack(model.generate(**batch, **options).logits) for model in pair()]
+        logits = [torch.stack(model.generate(**batch, **options).logits) for model in both]
     whole_steps = ran["decoder_step", f"cpu/{native.instruction_set}"]  # which have an attention of their own
     assert whole_steps == (3 if cache == "dynamic" else 0)
     assert calls(ran) == (4 - whole_steps) * models.text_config("llama").num_hidden_layers

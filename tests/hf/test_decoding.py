@@ -17,7 +17,7 @@ from mmkernels.runtime import native
 from tests.support import models
 from tests.support.models import assert_differs, assert_same
 
-KERNEL, OPS = ("decoder_step", f"cpu/{native.instruction_set}"), ("decoder_step", "ops")
+KERNEL, OPS = [(name, f"cpu/{native.instruction_set}") for name in ("decoder_step", "decoder_layers")]
 STEPS = 5
 
 

@@ -155,8 +155,7 @@ def test_a_decoding_step_launches_less_and_never_waits():
         with null_gpu.count() as counts, mmkernels.trace() as ran:
             each(ids[:, :1], past_key_values=cache)
         counted.append(counts)
-    assert ran["decoder_step", "ops"] == 1
-    assert {op for op, where in ran if where == "gpu"} == {"rms_norm", "apply_rope", "gated_activation"}
+    assert set(ran) == {(op, "gpu") for op in ("decoder_layers", "rms_norm", "apply_rope", "gated_activation")}
     assert cache.layers[0].keys.data_ptr() == address
     assert counted[1].launches <= 0.6 * counted[0].launches
     assert counted[1].synchronisations == counted[0].synchronisations == 0

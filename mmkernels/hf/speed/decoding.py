@@ -25,7 +25,7 @@ from mmkernels.hf.speed.decoder_plan import SLOTS, Parts, Plan, Plans, Run
 from mmkernels.hf.speed.rotary_attention import CACHE_NAMES, attend_heads, function_of
 from mmkernels.ops.decoder_step import cpu
 from mmkernels.ops.decoder_step.layer import Weights, run_layer
-from mmkernels.runtime import backends, private_torch
+from mmkernels.runtime import backends, native, private_torch
 from mmkernels.runtime.private_torch import pass_through
 
 Arguments = Mapping[str, Any]
@@ -121,7 +121,7 @@ def _run(run: Run, x: Tensor, arguments: Arguments) -> Tensor:
     for index, parts in enumerate(run.parts):
         own = Weights._make(weights[index * SLOTS : (index + 1) * SLOTS])
         x = run_layer(x, rope, own, run.settings, partial(_attend, parts, function, arguments))
-    backends.record("decoder_step", "ops")
+    backends.record("decoder_layers", f"cpu/{native.instruction_set}" if x.is_cpu else "gpu")
     return x
 
 
