@@ -19,6 +19,7 @@ from tests.support.models import FAMILIES, assert_same, build, sample_batch
 def always(monkeypatch):
     monkeypatch.setattr(gemm, "kernels_lead", lambda: True)
     monkeypatch.setattr(attention_module, "_FEW_TOKENS", 0)
+    pair()  # a process's first patch runs the kernel for its check, which no test should count
 
 
 def pair(kind="llama", **extra):
@@ -62,9 +63,8 @@ def test_logits_and_gradients(kind, extra, padding):
 def test_generation(cache, padding):
     batch = inputs(padding) | {"use_cache": True, "cache_implementation": cache, "do_sample": False}
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    both = pair()
     with mmkernels.trace() as ran:
-        logits = [torch.stack(model.generate(**batch, **options).logits) for model in both]
+        logits = [torch.stack(model.generate(**batch, **options).logits) for model in pair()]
     whole_steps = ran["decoder_step", f"cpu/{native.instruction_set}"]  # which have an attention of their own
     assert whole_steps == (3 if cache == "dynamic" else 0)
     assert calls(ran) == (4 - whole_steps) * models.text_config("llama").num_hidden_layers
