@@ -72,6 +72,7 @@ struct ThreadPool {
   X(low_rank_down, InRows x, InRows kept, const Matrix& factor, float scale, OutRows hidden)                         \
   X(low_rank_up, InRows hidden, const Matrix& factor, InRows kept, OutRows target)                                   \
   X(low_rank_grad, InRows hidden, InRows x, InRows kept, OutRows grad)                                               \
+  X(draw_kept, Out state, double chance, Out kept)                                                                   \
   X(inject_forward, In patches, In prefix, In position, In view_index, In registers, In weight, In bias, float eps,  \
     Out tokens)                                                                                                      \
   X(inject_backward, In grad, In patches, In prefix, In position, In view_index, In registers, In weight, float eps, \

@@ -28,6 +28,7 @@ from mmkernels.hf.checkpoint import KEY, Location, read_options, record_options
 from mmkernels.hf.core.overrides import override
 from mmkernels.hf.core.state import options_of
 from mmkernels.hf.options import Options
+from mmkernels.hf.speed import lora
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -61,7 +62,9 @@ def _inner_model(module: nn.Module) -> nn.Module:
 
 
 def _on_wrapping(wrapper: nn.Module, name: str, child: nn.Module) -> None:
-    """torch calls this when any module gets a child, which is the only sign that PEFT is wrapping a model."""
+    """torch calls this when any module gets a child, which is the only sign that PEFT wraps a model or a layer."""
+    if name == "base_layer" and child is not None:
+        lora.follow(wrapper, child)
     if name not in ("model", "base_model") or not isinstance(wrapper, _wrapper_classes()):
         return
     if options_of(model := _inner_model(child)) is None:

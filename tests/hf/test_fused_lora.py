@@ -122,3 +122,15 @@ def test_copies_are_fused_and_unpatch_leaves_nothing():
     assert_as_stock(model, adapted(), LAYERS)
     mmkernels.unpatch(model)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_models_still_compile_whole():
+    """Dynamo traces the hook that sees adapters arrive, since a language model slices its list of layers."""
+    ours, stock, ids = adapted("before").eval(), adapted().eval(), torch.randint(5, 50, (1, 9))
+    torch.compiler.reset()
+    with torch.no_grad():
+        logits = [
+            torch.compile(model.get_base_model(), fullgraph=True, backend="eager")(ids, use_cache=False).logits
+            for model in (ours, stock)
+        ]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)

@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from mmkernels.ops.low_rank import dropout
 from mmkernels.ops.low_rank.op import low_rank_linear
+from mmkernels.runtime import native
 from tests.support.accuracy import LAYOUTS, check_op, relayout
 
 OPS = ("low_rank_linear", "low_rank_linear_backward")
@@ -38,3 +40,31 @@ def test_strides_on_several_threads(back_end, layout, request):
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(3)
     check(back_end, torch.bfloat16, (333,), 210, 230, 6, True, lambda x: relayout(x, layout))
+
+
+@pytest.mark.parametrize("count", [1, 312, 5001])
+def test_dropout_makes_torchs_draws(back_end, dtype, count, monkeypatch):
+    """Also from an odd place in the stream, and up to the end of a block of it."""
+    if not back_end.name.startswith("cpu/"):
+        pytest.skip("only the CPU has this kernel")
+    probe = torch.Generator().manual_seed(0)
+    if not torch.equal(torch.empty(99).bernoulli_(0.5, generator=probe) > 0, torch.rand(99, dtype=torch.float64) < 0.5):
+        pytest.skip("this build of torch draws in another way, so the kernel stands aside")
+
+    def draws(function):
+        torch.manual_seed(3)
+        return [(function(torch.empty(count, dtype=dtype), chance), torch.rand(1)) for chance in (0.95, 0.5, 0.01)]
+
+    expected = draws(torch.Tensor.bernoulli_)
+    assert dropout.kernel_draws_as_torch()
+    monkeypatch.setattr(torch.Tensor, "bernoulli_", None)
+    torch.testing.assert_close(draws(dropout.draw_kept), expected, rtol=0, atol=0)
+
+
+def test_dropout_does_not_repeat_what_another_thread_drew(monkeypatch):
+    call, drawn = native.call, []
+    dropout.kernel_draws_as_torch()
+    monkeypatch.setattr(native, "call", lambda *args: (call(*args), drawn.append(torch.empty(99).bernoulli_(0.5))))
+    kept = dropout.draw_kept(torch.empty(99), 0.5)
+    torch.manual_seed(0)
+    torch.testing.assert_close([*drawn, kept], [torch.empty(99).bernoulli_(0.5) for _ in range(len(drawn) + 1)])

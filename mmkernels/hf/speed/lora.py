@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from mmkernels.hf.core.overrides import has_instance_forward, is_overridden_by, override
 from mmkernels.hf.core.probe import Unrecognised, agree, is_idle, probing
 from mmkernels.nn.plain import fast_linear, has_torch_forward, is_unhooked, plain_weights
 from mmkernels.ops.dense.op import takes_kernel
+from mmkernels.ops.low_rank.dropout import draw_kept
 from mmkernels.ops.low_rank.op import low_rank_linear
 from mmkernels.runtime import backends
 from mmkernels.runtime.casts import autocast_dtype
@@ -31,15 +31,11 @@ def install(layer: nn.Module) -> None:
     override(layer, "forward", forward, type(layer).forward)
 
 
-def _on_wrapping(wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
-    """torch calls this when any module gets a child, which is the only sign that PEFT is adapting a patched layer."""
-    is_adapted = name == "base_layer" and is_lora(wrapper) and child is not None
-    if is_adapted and is_overridden_by(child, fast_linear) and not is_overridden_by(wrapper, forward):  # type: ignore[arg-type]
+def follow(wrapper: nn.Module, base_layer: nn.Module) -> None:
+    """For a module that is being built around `base_layer`, which may be a patched one."""
+    if is_lora(wrapper) and is_overridden_by(base_layer, fast_linear) and not is_overridden_by(wrapper, forward):
         with suppress(Unrecognised):
             install(wrapper)
-
-
-register_module_module_registration_hook(_on_wrapping)
 
 
 def forward(layer: nn.Module, stock: Callable[..., Tensor], checked: object, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -81,7 +77,7 @@ def _fused(layer: Any, x: Tensor, is_faster: Callable[[Tensor, Tensor], bool]) -
         return None
     if (rate and not x.is_contiguous()) or not is_faster(x, base[0]):
         return None
-    kept = torch.empty_like(x).bernoulli_(1 - rate) if rate else None  # the very draws of torch's dropout
+    kept = draw_kept(x, 1 - rate) if rate else None
     return low_rank_linear(x, *base, down[0], up[0], kept, scale / (1 - rate))
 
 
