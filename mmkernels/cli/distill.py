@@ -49,7 +49,8 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, {"type": common.positive, "metavar": "N"}
+    add = parser.add_argument
+    count: dict[str, Any] = {"type": common.positive, "metavar": "N"}
     settings: dict[str, Any] = {"type": _setting, "action": "append", "default": [], "metavar": "KEY=VALUE"}
     add("model", help="a Hub name or a folder")
     add("--data", required=True, metavar="PATH", help="a folder of images, or anything that `train` takes")
@@ -64,15 +65,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--processor", **settings, help="a setting of the processor, such as do_image_splitting=false; it is saved")
     add("--trainer", **settings, help="a field of transformers' TrainingArguments")
     train.add_run_arguments(parser)
+    _add_patch_options(parser)
 
+
+def _add_patch_options(parser: argparse.ArgumentParser) -> None:
     add, switch = parser.add_argument_group("options of mmkernels.patch").add_argument, argparse.BooleanOptionalAction
     add("--merge-window", type=_window, metavar="SIDE", help="a side, or rows and columns such as 1x2; default: 2")
     add("--visual-experts", action=switch, help="default: on")
     add("--expert-output", action=switch)
-    add("--expert-rank", **count)
+    add("--expert-rank", type=common.positive, metavar="N")
     add("--frame-positions", action=switch)
     add("--prompt-cls", action=switch, help="the tower then runs at every step")
-    add("--adapter-depth", **count)
+    add("--adapter-depth", type=common.positive, metavar="N")
     add("--kernels", nargs="*", metavar="KIND", help="the speed-ups to train with; default: all")
 
 

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 import mmkernels
 from mmkernels.cli import main
 from mmkernels.training import trainer
+from mmkernels.training.tokenizer import byte_tokenizer
 from tests.hf.test_distributed import launch
-from tests.support.models import EVERY_FAMILY, assert_same, build, conversation, encode, picture
+from tests.support.models import EVERY_FAMILY, assert_same, build, conversation, encode, picture, text_config
 from tests.training.test_data import record
 from tests.training.test_train import read_log
 
@@ -87,7 +88,7 @@ DEFAULT = ("qwen3_vl", "paligemma")
 def test_every_family(family, distill):
     shutil.rmtree("start")
     save_model(family)
-    status, printed = distill("--steps", "2", "--merge-window", "2")
+    status, printed = distill("--steps", "1", "--merge-window", "2")
     assert status == 0, printed
     original, untrained, distilled = check_checkpoint(torch.float32)["models"].values()
     assert untrained["visual_tokens"] == distilled["visual_tokens"] < original["visual_tokens"] / 2
@@ -149,8 +150,12 @@ def test_a_resumed_run_gives_the_same_model_and_reads_no_image_again(distill):
     picture(seed=9).save(changed)
     assert "on other records" in distill()[1]
     changed.write_bytes(contents)
+    save_model("llava", torch.bfloat16)
+    assert "are not those that the run in out began with" in distill()[1]
+    save_model("llava")
     status, printed = distill()
     assert status == 0
+    assert "from checkpoint-2" in printed
     assert "Reading images" not in printed
     assert [entry["step"] for entry in read_log(OUT) if "loss" in entry] == [1, 2, 3, 3, 4]
     assert (OUT / "model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
@@ -205,6 +210,13 @@ def test_bad_settings_are_named_and_leave_nothing(flags, message, distill):
     assert not OUT.exists()
 
 
+def test_a_model_without_images_is_refused(distill):
+    shutil.rmtree("start")
+    hf.AutoModelForCausalLM.from_config(text_config("llama")).save_pretrained("start")
+    byte_tokenizer().save_pretrained("start")
+    assert "needs a model that answers questions about images, got LlamaForCausalLM" in distill()[1]
+
+
 def test_a_run_that_diverges_saves_no_model(distill):
     status, printed = distill("--learning-rate", "1e6")
     assert status == 2
@@ -214,7 +226,7 @@ def test_a_run_that_diverges_saves_no_model(distill):
 
 @pytest.mark.slow
 def test_two_ranks_train_as_one_with_twice_the_batch(distill):
-    flags = ("--steps", "1", "--trainer", "warmup_steps=0", "--trainer", "optim=sgd", "--learning-rate", "1")
+    flags = ("--steps", "1", "--trainer", "optim=sgd", "--learning-rate", "1")
     assert distill(*flags, "--batch-size", "4", output="one")[0] == 0
     launch("-m", "mmkernels", "distill", "start", "--data", "images", "--output", "out", *QUICK, *flags)
     one, two = load_file("one/model.safetensors"), load_file("out/model.safetensors")

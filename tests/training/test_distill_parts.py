@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import mmkernels
 from mmkernels.hf.core.state import family_in
@@ -142,6 +143,18 @@ def test_several_images_and_video(family, questions, tmp_path):
     before = [weight.clone() for weight in trained_weights(student.model).values()]
     fit(student, teacher, mixed, tmp_path / "run", steps=2, batch_size=4, trainer=CPU)
     assert not all(map(torch.equal, before, trained_weights(student.model).values()))
+
+
+def test_half_precision_needs_its_autocast_and_trains_in_fp32(questions, tmp_path):
+    model, processor = build("llava")
+    teacher = Teacher(model.bfloat16(), processor, tmp_path / "cache", max_new_tokens=2)
+    student = teacher.student(merge_window=2, visual_experts=True)
+    with pytest.raises(ValueError, match=r"load the model in torch\.float32"):
+        fit(student, teacher, questions, tmp_path / "run", steps=1, trainer=CPU)
+    fit(student, teacher, questions, tmp_path / "run", steps=1, trainer=CPU | {"bf16": True})
+    saved, weights = load_file(tmp_path / "run/checkpoint-1/trained.safetensors"), trained_weights(student.model)
+    assert {weight.dtype for weight in saved.values()} == {torch.float32}
+    assert all(torch.equal(weight, saved[name].bfloat16()) for name, weight in weights.items())
 
 
 def test_the_order_uses_questions_evenly_and_pads_little():

@@ -1,13 +1,13 @@
 """A patched model with its processor, which answers questions in batches and reads each image only once."""
 
 import copy
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import PartialState
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -41,7 +41,7 @@ class Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class Setup:
     """What all forms of one model share."""
 
     cache: Path
@@ -53,7 +53,7 @@ class Reading:
 
 def progress(items: Iterable[Any], description: str, total: int, unit: str) -> Any:
     """On the main rank, and only if there is work."""
-    is_silent = not total or (bool(PartialState._shared_state) and not PartialState().is_main_process)
+    is_silent = not total or os.environ.get("RANK", "0") != "0"
     return tqdm(items, desc=description, total=total, unit=unit, disable=is_silent)
 
 
@@ -65,39 +65,40 @@ def split_videos(questions: Sequence[Question]) -> tuple[list[Question], list[li
 class Answerer:
     """Made by `Teacher`, which is one itself."""
 
-    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin, reading: Reading) -> None:
-        self.model, self.processor, self.reading = model, processor, reading
+    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin, setup: Setup) -> None:
+        self.model, self.processor, self.setup = model, processor, setup
         self.family = family = family_in(model)
         self.placeholder_ids = [family.token_id(name) for name in family.inputs]
-        self.collator = Collator(processor, self.placeholder_ids, max_length=0, frames=reading.frames)
+        self.collator = Collator(processor, self.placeholder_ids, max_length=0, frames=setup.frames)
         # The tower's output can't be kept if it depends on the question, or if the tower trains.
         self.reruns_tower = family.options.prompt_cls or any(
             weight.requires_grad for weight in parts_of(model)["tower"]
         )
         pixels = getattr(processor, "image_processor", processor).to_json_string()
-        self.records = Store(reading.cache, "tower", reading.weights, pixels)
-        self.settings = processor.to_json_string(), processor.chat_template, reading.weights, reading.frames
+        self.records = Store(setup.cache, "tower", setup.weights, pixels)
+        self.settings = processor.to_json_string(), processor.chat_template, setup.weights, setup.frames
 
     def with_processor(self, processor: ProcessorMixin) -> "Answerer":
         """The same weights behind another processor, such as one that makes more views."""
         processor = copy.copy(processor)
         placeholders.link(processor, self.family)
-        return Answerer(self.model, processor, self.reading)
+        return Answerer(self.model, processor, self.setup)
 
     @property
     def rows(self) -> Store:
         options = self.family.current_options()
-        return Store(self.reading.cache, "prompts", self.settings, options.merge_window, options.prompt_cls)
+        return Store(self.setup.cache, "prompts", self.settings, options.merge_window, options.prompt_cls)
 
     def prepare(self, questions: Sequence[Question], description: str = "Reading images") -> dict[str, str]:
         """Tokenize the questions and run the tower, unless that is done. Returns the problems, by question's key."""
-        rows, problems = self.rows, {}
+        rows = self.rows
+        problems: dict[str, str] = {}
         by_media: dict[str, list[Question]] = {}
         for question in questions:
             if question.key not in rows or self._needs_record(question):
                 by_media.setdefault(question.media_key, []).append(question)
         groups = list(by_media.values())
-        workers = min(self.reading.workers, len(groups))
+        workers = min(self.setup.workers, len(groups))
         loader = DataLoader(groups, collate_fn=_Preprocess(self.collator), num_workers=workers)  # type: ignore[arg-type, var-annotated]
         for (question, *_), (encoded, inputs, found) in zip(
             groups, progress(loader, description, len(groups), "image"), strict=True
@@ -145,7 +146,7 @@ class Answerer:
         """Batches for generation. Like prompts go together, since their answers end at about the same time."""
         questions, videos = split_videos(questions)
         yield from videos
-        lengths = {question.key: self.length(question) + self.reading.max_new_tokens for question in questions}
+        lengths = {question.key: self.length(question) + self.setup.max_new_tokens for question in questions}
         group: list[Question] = []
         for question in sorted(questions, key=lambda each: (each.prompt, lengths[each.key])):
             longest = max(lengths[each.key] for each in (*group, question))
@@ -173,7 +174,7 @@ class Answerer:
             tower.replaying(model, batch.records),
         ):
             inputs = tower.to_model(model, batch.inputs)
-            ids = model.generate(**inputs, **options, max_new_tokens=self.reading.max_new_tokens, disable_compile=True)
+            ids = model.generate(**inputs, **options, max_new_tokens=self.setup.max_new_tokens, disable_compile=True)
         answers, states = ids[:, inputs["input_ids"].shape[1] :].cpu(), torch.stack(steps, dim=1).cpu()
         # An answer also ends at a placeholder, which would be taken for a part of an image if it were read back.
         ends = model.generation_config.eos_token_id
@@ -210,7 +211,8 @@ class _Preprocess:
 
     def __call__(self, groups: list[list[Question]]) -> tuple[dict[str, Row], dict[str, Any], dict[str, str]]:
         """Each good question's row, the media's inputs, and each bad question's problem."""
-        rows, media, problems, decoded = {}, {}, {}, None
+        rows, problems, decoded = {}, {}, None
+        media: dict[str, Any] = {}
         for question in groups[0]:
             sample = question.sample
             try:

@@ -54,7 +54,8 @@ def divergence(model: PreTrainedModel, lesson: Lesson) -> Tensor:
     The head is frozen, so each chunk's logits are turned into the gradient of its states at once, and dropped.
     """
     states, needs_grad = answer_states(model, lesson), torch.is_grad_enabled()
-    losses, slopes = [], []
+    losses: list[Tensor] = []
+    slopes: list[Tensor] = []
     for own, target in _chunks(model, states.detach(), tower.to_model(model, lesson.targets)):
         wanted = _log_probabilities(model, target)
         found = _log_probabilities(model, own.requires_grad_(needs_grad))

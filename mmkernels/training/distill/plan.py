@@ -166,7 +166,8 @@ def _ask(items: list[_Item], given: list[str], wanted: float, most_prompts: floa
     prompts = list(dict.fromkeys(given or DEFAULT_PROMPTS))
     to_prompt = {item.media for item in items if given or not item.own}
     count = int(min(max(math.ceil(wanted / max(len(to_prompt), 1)), _PROMPTS_AN_IMAGE), most_prompts, len(prompts)))
-    rotation, questions = cycle(prompts), {}
+    rotation = cycle(prompts)
+    questions: dict[str, Question] = {}
     for sample, media, own in items:
         asked = list(own)
         if media in to_prompt:

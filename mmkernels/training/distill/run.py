@@ -23,7 +23,7 @@ from mmkernels.training.distill.questions import DEFAULT_PROMPTS, Question, imag
 from mmkernels.training.distill.scores import Score, score, typical
 from mmkernels.training.distill.settings import Distillation
 from mmkernels.training.distill.teacher import Teacher
-from mmkernels.training.distill.trainer import fit, prepare, trained_weights, training_arguments
+from mmkernels.training.distill.trainer import can_train_in, fit, prepare, trained_weights, training_arguments
 from mmkernels.training.files import flush, write_json, writing
 from mmkernels.training.folder import DATA_CACHE, HELD_OUT, LOG, MODEL_FILES, Run, choose_run, finish, hold
 from mmkernels.training.manifest import list_problems
@@ -67,7 +67,7 @@ def distill(
         timer: Measures the times to the first token, which are otherwise left out.
     """
     output, recipe = Path(output), settings.recipe
-    arguments = training_arguments(recipe.stages[0], output, settings.seed, settings.batch_size, settings.trainer)
+    arguments = _arguments(settings, output)  # this also joins the ranks
     a_step = settings.batch_size * arguments.gradient_accumulation_steps * arguments.world_size
     planned = cache(lambda: make_plan(settings, output / DATA_CACHE, a_step, skip_bad_records))
 
@@ -78,9 +78,14 @@ def distill(
         run, resumes = on_main(choose)
         table = Table()
         if not (resumes and on_main(lambda: run.is_finished)):  # or it was stopped while it replaced another run
-            table = _run(settings, on_main(planned), run, resumes, arguments, output, skip_bad_records, timer)
+            table = _run(settings, on_main(planned), run, resumes, output, skip_bad_records, timer)
         on_main(lambda: finish(output, Run(run.folder)))
         return table
+
+
+def _arguments(settings: Distillation, folder: Path, dtype: torch.dtype | None = None) -> TrainingArguments:
+    stage = settings.recipe.stages[0]
+    return training_arguments(stage, folder, settings.seed, settings.batch_size, settings.trainer, dtype)
 
 
 def _run(
@@ -88,21 +93,20 @@ def _run(
     plan: Plan,
     run: Run,
     resumes: bool,
-    arguments: TrainingArguments,
     output: Path,
     skip_bad_records: bool,
     timer: Timer | None,
 ) -> Table:
-    teacher, stored_dtypes = _load_teacher(settings, arguments, output / DATA_CACHE)
+    teacher, stored_dtypes = _load_teacher(settings, output / DATA_CACHE)
     student = _make_student(teacher, settings)
     run = on_main(lambda: _begin(run, resumes, settings, plan, teacher))
     image_processor = getattr(teacher.processor, "image_processor", None)
-    if arguments.device.type == "cpu" and getattr(image_processor, "do_image_splitting", False):
+    if teacher.model.device.type == "cpu" and getattr(image_processor, "do_image_splitting", False):
         PartialState().print(_MANY_VIEWS)
     training, held_out = _usable(plan, teacher, student, run, skip_bad_records)
-    PartialState().print(
-        f"Training for {plan.steps:,} steps on {_describe(training)}; held out: {_describe(held_out)}", flush=True
-    )
+    resumed = f", from {checkpoint.name}," if (checkpoint := run.progress()[1]) else ""
+    summary = f"Training for {plan.steps:,} steps{resumed} on {_describe(training)}; held out: {_describe(held_out)}"
+    PartialState().print(summary, flush=True)
 
     table = on_main(lambda: _first_rows(teacher, student, held_out))
     chosen = {name: getattr(settings, name) for name in ("batch_size", "learning_rate", "seed", "trainer")}
@@ -138,14 +142,13 @@ class _StoredDtypes:
         return self.by_name.get(name, self.of_new_weights)
 
 
-def _load_teacher(settings: Distillation, arguments: TrainingArguments, folder: Path) -> tuple[Teacher, _StoredDtypes]:
+def _load_teacher(settings: Distillation, folder: Path) -> tuple[Teacher, _StoredDtypes]:
     model, processor = load_source(settings.recipe, None, dtype="auto")
     set_processor_options(processor, settings.processor)
     if "kernels" in settings.patch:
         patch(model, kernels=settings.patch["kernels"])
-    stored_dtypes = _StoredDtypes(model)
-    # Half precision is slow on most CPUs, and older GPUs only emulate bf16.
-    if arguments.device.type == "cpu" or (model.dtype == torch.bfloat16 and arguments.fp16):
+    stored_dtypes, arguments = _StoredDtypes(model), _arguments(settings, folder, model.dtype)
+    if not can_train_in(model.dtype, arguments):  # as on a CPU, or a GPU without bf16
         for tensor in _tensors(model).values():
             tensor.data = tensor.data.float()
     workers, model = arguments.dataloader_num_workers, model.to(arguments.device)
@@ -173,7 +176,7 @@ def _make_student(teacher: Teacher, settings: Distillation) -> Answerer:
 
 
 def _begin(run: Run, resumes: bool, settings: Distillation, plan: Plan, teacher: Teacher) -> Run:
-    weights = teacher.reading.weights
+    weights = teacher.setup.weights
     if not resumes or run.progress()[1] is None:
         run.begin(settings.recipe, {"data": plan.fingerprint, "weights": weights, MODEL_FILES: []})
     elif run.state["weights"] != weights:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel, ProcessorMixin
 
 from mmkernels.hf import patch
 from mmkernels.hf.core.state import family_in
-from mmkernels.training.distill.answerer import Answerer, Reading, Reply
+from mmkernels.training.distill.answerer import Answerer, Reply, Setup
 from mmkernels.training.distill.questions import Question
 from mmkernels.training.distill.store import Store, weights_digest
 from mmkernels.training.stages import parts_of
@@ -54,7 +55,7 @@ class Teacher(Answerer):
             model, "is_quantized", False
         ):
             raise ValueError("the model is quantised; distil the original, and quantise the result")
-        super().__init__(model, processor, Reading(Path(cache), weights_digest(model), max_new_tokens, workers, frames))
+        super().__init__(model, processor, Setup(Path(cache), weights_digest(model), max_new_tokens, workers, frames))
         generation = model.generation_config.to_json_string()
         self._replies = Store(Path(cache), "answers", self.settings, self.family.options, generation, max_new_tokens)
 
@@ -85,7 +86,7 @@ class Teacher(Answerer):
         """
         head = set(self.model.get_output_embeddings().parameters())
 
-        def trained(model: PreTrainedModel) -> list[Any]:
+        def trained(model: PreTrainedModel) -> list[nn.Parameter]:
             parts = parts_of(model)
             return [weight for part in train or VISUAL_PARTS for weight in parts.get(part, ()) if weight not in head]
 
@@ -96,4 +97,4 @@ class Teacher(Answerer):
         model.requires_grad_(False)
         for weight in trained(model):
             weight.requires_grad_(True)
-        return Answerer(model, processor, self.reading)
+        return Answerer(model, processor, self.setup)

@@ -24,7 +24,7 @@ Record = dict[str, Any]  # "arguments" of get_image_features, and the "output" o
 
 @dataclass
 class _TowerOutput(BaseModelOutputWithPooling):
-    deepstack_features: list[Tensor] | None = None
+    deepstack_features: list[Tensor | list[Tensor]] | None = None
 
 
 @contextmanager

@@ -32,6 +32,7 @@ STAGE, STEPS, BATCH_SIZE = "distill", 500, 4
 _TRAINED = "trained.safetensors"
 _RATE, _RATE_WIDTH = 4e-4, 576  # a rate that suits SmolVLM-256M, and the width of its language model
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # its name in new and in older transformers
+_LEAST_WARMED_UP = 10  # steps; a warm-up's first has a rate of 0, which a shorter run can't spare
 _POOL = 4  # batches whose questions are sorted by length together
 
 
@@ -129,13 +130,20 @@ def training_arguments(
     defaults = {
         "per_device_train_batch_size": batch_size,
         "save_steps": 50,
-        "fp16": in_fp16,
-        "bf16": on_gpu and not in_fp16,
         "train_sampling_strategy": "sequential",
     }
+    if stage.steps < _LEAST_WARMED_UP:
+        defaults["warmup_steps"] = 0
+    if not trainer.keys() & {"fp16", "bf16"}:
+        defaults |= {"fp16": in_fp16, "bf16": on_gpu and not in_fp16}
     if on_gpu and not trainer.keys() & set(_CHECKPOINTING):  # an image may have thousands of tokens
         defaults[next(name for name in _CHECKPOINTING if hasattr(TrainingArguments, name))] = True
     return stage_arguments(Recipe([stage], trainer=defaults | trainer, seed=seed), stage, folder, evaluates=False)
+
+
+def can_train_in(dtype: torch.dtype, arguments: TrainingArguments) -> bool:
+    """Whether frozen weights of this dtype go with the fp32 ones that train."""
+    return {torch.float32: True, torch.bfloat16: arguments.bf16, torch.float16: arguments.fp16}.get(dtype, False)
 
 
 def fit(
@@ -171,6 +179,8 @@ def fit(
     parts = [name for name, weights in parts_of(student.model).items() if any(each.requires_grad for each in weights)]
     stage = Stage(STAGE, parts, learning_rate or default_rate(student.model), steps=steps)
     arguments = training_arguments(stage, folder, seed, batch_size, trainer or {}, dtype)
+    if not can_train_in(dtype, arguments):
+        raise ValueError(f"training on {arguments.device} doesn't compute in {dtype}; load the model in torch.float32")
     if problems := prepare(teacher, student, questions):
         raise ValueError(list_problems(list(dict.fromkeys(problems.values()))))
     lengths = [student.length(question) + len(teacher.reply(question).tokens) for question in questions]
