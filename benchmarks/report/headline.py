@@ -88,7 +88,7 @@ def summary(runs: Sequence[Results]) -> str:
     first, decode = (_standing(runs, work, r"\w+", against_all=True) for work in (FIRST_TOKEN, DECODE))
     if first.ratios:
         text += (
-            "\n\n**Against the fastest peer.** Through plain `generate()`, at equal precision in fp32 and bf16, the "
+            "\n\n**Against the fastest peer.** Through plain `generate()`, at equal precision, the "
             f"first token has {first} the speed of {' or '.join(first.peers)}, and decoding {decode} that of "
             f"{' or '.join(decode.peers)}."
         )
