@@ -91,10 +91,12 @@ TARGETS = {
 def summary(results: measured.Results) -> str:
     rows = []
     for target in TARGETS[results.machine["device"]]:
-        found = [case.speedups(target.peers, target.measure, target.ours) for case in results.matching(target.pattern)]
+        cases = results.matching(target.pattern)
+        found = [case.speedups(target.peers, target.measure, target.ours) for case in cases]
         if medians := [statistics.median(ratios) for ratios in found if ratios]:
             met = f"{sum(median >= target.ratio for median in medians)} of {len(medians)}"
-            rows.append([target.work, "; ".join(target.peers), span([target.ratio]), span(medians), met])
+            peers = [peer for peer in target.peers if any(peer in case.providers() for case in cases)]
+            rows.append([target.work, "; ".join(peers), span([target.ratio]), span(medians), met])
     return table(["work", "against the fastest of", "target", "measured", "cases that meet it"], rows)
 
 
