@@ -100,6 +100,8 @@ class Op:
 
     def differentiate(self, backward: Callable[..., Any], save: Callable[..., None] | None = None) -> None:
         torch.library.register_autograd(self.overload, backward, setup_context=save, lib=_library)
+        with_autograd = torch.library.get_kernel(self.overload, "AutogradCPU").call_boxed
+        _library.impl(self.name, partial(self._skip_autograd, with_autograd), "AutogradCPU", with_keyset=True)
 
         def forward(ctx: Any, *args: Any) -> Any:
             outputs = self._gpu.shortcuts.run(args, None) if self._gpu.shortcuts.by_shape else None
@@ -182,6 +184,12 @@ class Op:
     def forget(self) -> None:
         """Drop all that was remembered about earlier calls."""
         self._plans, self._gpu = {}, GpuCalls(self.package, self.name, self.allocate)
+
+    def _skip_autograd(self, with_autograd: Callable[..., Any], keys: object, *args: Any) -> Any:
+        """Compiled code calls every op without gradients, and so needs only one of the dispatcher's Python layers."""
+        if not torch.is_grad_enabled() and (plan := self._direct_plan(args)):
+            return self._execute(plan, args)
+        return with_autograd(keys, *args)
 
     def _cast(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         dtype = autocast_dtype(args[0]) if self.cast and isinstance(args[0], Tensor) else None
