@@ -84,14 +84,14 @@ def test_attention_map(tmp_path):
 
 def test_check(device, capsys):
     assert main(["check", "--device", device]) == 0
-    assert f"{51 if device == 'cpu' else 45} passed, 0 failed" in capsys.readouterr().out
+    assert f"{54 if device == 'cpu' else 45} passed, 0 failed" in capsys.readouterr().out
 
 
 def test_check_notices_a_wrong_kernel(monkeypatch, capsys):
     merge = native._kernels["merge_forward"]
     monkeypatch.setitem(native._kernels, "merge_forward", lambda *args: (merge(*args), args[1][0, -1].zero_()))
     assert main(["check", "--device", "cpu"]) == 1
-    assert "45 passed, 6 failed" in capsys.readouterr().out
+    assert "48 passed, 6 failed" in capsys.readouterr().out
 
 
 def test_info(capsys):
