@@ -23,7 +23,7 @@ def growable_layers(
     cache: Cache | None, indices: Sequence[int], x: Tensor, heads: int, head_dim: int
 ) -> list[DynamicLayer] | None:
     """None unless each layer would only append, and holds equally many tokens of x's batch, dtype and device."""
-    if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
+    if cache is None or type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         return None
     if len(set(indices)) < len(indices) or not 0 <= min(indices) <= max(indices) < len(cache.layers):
         return None
