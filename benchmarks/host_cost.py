@@ -13,6 +13,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from typing import Any
@@ -26,6 +27,7 @@ from transformers import vision_utils
 
 import mmkernels
 from benchmarks import machine
+from benchmarks.measured import LEAST_PROCESSES
 from tests import null_gpu
 
 LAUNCH_SECONDS, PRODUCT_SECONDS = 4e-6, 8e-6
@@ -132,8 +134,8 @@ def ratios(models: list[Any], call: Call, training: bool, autocast: bool, rounds
                 model.zero_grad()
             own.append(clock() - start)
     stock, patched = (own[WARM_UP:] for own in times)
-    low, middle, high = statistics.quantiles([ours / theirs for ours, theirs in zip(patched, stock, strict=True)])
-    return {"stock_ms": statistics.median(stock) * 1e3, "ratio": middle, "quartiles": (low, high)}  # type: ignore[dict-item]
+    ratio = statistics.median(ours / theirs for ours, theirs in zip(patched, stock, strict=True))
+    return {"stock_ms": statistics.median(stock) * 1e3, "ratio": ratio}
 
 
 def cases(name: str, autocast: bool, views: list[int]) -> Iterator[tuple[str, list[Any], Call, bool]]:
@@ -150,25 +152,42 @@ def cases(name: str, autocast: bool, views: list[int]) -> Iterator[tuple[str, li
         yield f"{count} views", models, tower_call(models[0], count), training
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="parts of the models' names; by default all, and the result is saved")
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--views", type=int, nargs="+", default=[1, 4, 16])
-    arguments, rows = parser.parse_args(), []
+def measure(names: list[str], views: list[int], rounds: int) -> list[dict[str, Any]]:
     torch.backends.cudnn.enabled = False  # the stand-in has none
     torch.backends.cuda.enable_cudnn_sdp(False)
     gc.freeze()
     warnings.simplefilter("ignore")
+    rows = []
     for name, autocast in product([*TOWERS, LANGUAGE_MODEL], (False, True)):
-        if arguments.names and not any(part in name for part in arguments.names):
+        if names and not any(part in name for part in names):
             continue
-        for work, models, call, training in cases(name, autocast, arguments.views):
-            result = ratios(models, call, training, autocast, arguments.rounds)
+        for work, models, call, training in cases(name, autocast, views):
+            result = ratios(models, call, training, autocast, rounds)
             rows.append({"model": name, "work": work, "training": training, "autocast": autocast, **result})
             print(f"{name}, {work}, {training=}, {autocast=}: {result['ratio']:.2f}x of {result['stock_ms']:.1f} ms")
-    if not arguments.names:
-        machine.save("host_cost", {"rows": rows})
+    return rows
+
+
+def _median_row(rows: tuple[dict[str, Any], ...]) -> dict[str, Any]:
+    """Of one case in several processes."""
+    found = [row["ratio"] for row in rows]
+    medians = {name: statistics.median(row[name] for row in rows) for name in ("stock_ms", "ratio")}
+    return rows[0] | medians | {"range": (min(found), max(found))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="parts of the models' names; by default all, and the result is saved")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--views", type=int, nargs="+", default=[1, 16])
+    arguments = parser.parse_args()
+    run = partial(measure, arguments.names, arguments.views, arguments.rounds)
+    if arguments.names:
+        run()
+        return
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+        runs = [fresh.submit(run).result() for _ in range(LEAST_PROCESSES)]
+    machine.save("host_cost", {"rows": list(map(_median_row, zip(*runs, strict=True))), "processes": len(runs)})
 
 
 if __name__ == "__main__":

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 from itertools import product
 
 from benchmarks.measured import Entry
-from benchmarks.report.text import duration, machine_line, megabytes, span, table
+from benchmarks.report.text import duration, machine_line, megabytes, table, with_range
 
 
 def host_cost_section(result: Entry) -> Iterator[str]:
     yield (
         "## The host's time on the null GPU\n\n`python -m tests.null_gpu -m benchmarks.host_cost`: a default `patch`'s "
         "time over stock's, so **below 1x is better**. The kernels do nothing, so these are no GPU figures. A cell is "
-        "the range of the medians of its cases: 1, 4 and 16 views, or a prefill and a decode step. Qwen's patch "
-        f"embedding is a linear layer on both sides. Processes: {result.get('processes', 1)}. "
-        f"{machine_line(result['machine'])}."
+        f"the median over {result['processes']} fresh processes and their range, in CPU time. Qwen's patch embedding "
+        f"is a linear layer on both sides. {machine_line(result['machine'])}."
     )
     columns = list(product((False, True), (False, True)))
-    cells: dict[str, dict[tuple[bool, bool], list[float]]] = {}
+    cells: dict[str, dict[tuple[bool, bool], str]] = {}
     for row in result["rows"]:
-        cells.setdefault(row["model"], {}).setdefault((row["training"], row["autocast"]), []).append(row["ratio"])
-    rows = [[model, *(span(found.get(column, ())) for column in columns)] for model, found in cells.items()]
+        name = f"{row['model']}, {row['work'].replace('1 views', '1 view')}"
+        cells.setdefault(name, {})[row["training"], row["autocast"]] = with_range([row["ratio"], *row["range"]])
+    rows = [[name, *(found.get(column, "") for column in columns)] for name, found in cells.items()]
     yield table(["model", "inference, bf16", "inference, autocast", "training, bf16", "training, autocast"], rows)
 
 
