@@ -39,13 +39,15 @@ def llava(language_model, side, dtype):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("language_model", "side", "dtype"),
-    [(LLAMA, 336, torch.float16), (QWEN, 896, torch.bfloat16)],
-    ids=["llama-576-tokens", "qwen-4096-tokens"],
+    ("language_model", "side", "dtype", "weights"),
+    [
+        pytest.param(hf.LlamaConfig(num_hidden_layers=1), 56, torch.bfloat16, 7e8, id="one-layer"),
+        pytest.param(LLAMA, 336, torch.float16, 7e9, id="llama-576-tokens", marks=pytest.mark.slow),
+        pytest.param(QWEN, 896, torch.bfloat16, 7e9, id="qwen-4096-tokens", marks=pytest.mark.slow),
+    ],
 )
-def test_a_7b_model_fits_one_card(language_model, side, dtype, tmp_path, monkeypatch):
+def test_a_model_of_up_to_7b_fits_one_card(language_model, side, dtype, weights, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
     monkeypatch.setattr(StageTrainer, "_stop", lambda *_: None)  # losses are whatever the memory held
     # Its backward counts the mask on the device, which needs values. This holds tensors of the same sizes.
@@ -55,7 +57,7 @@ def test_a_7b_model_fits_one_card(language_model, side, dtype, tmp_path, monkeyp
     torch.cuda.reset_peak_memory_stats()
     teacher = Teacher(*llava(language_model, side, dtype), tmp_path / "cache")
     student = teacher.student(merge_window=2, visual_experts=True)
-    assert teacher.model.num_parameters() > 7e9
+    assert teacher.model.num_parameters() > weights
 
     picture().save(image := tmp_path / "a.png")
     questions = [Question.about(image, f"What is in the part of the image with number {n}?") for n in range(32)]
@@ -78,5 +80,5 @@ def test_a_7b_model_fits_one_card(language_model, side, dtype, tmp_path, monkeyp
     trained = sum(weight.numel() for weight in student.model.parameters() if weight.requires_grad)
     allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     print(f"{trained:,} weights train; {allocated / 1e9:.1f} GB allocated, {reserved / 1e9:.1f} GB reserved")
-    assert 2 * 7e9 + 16 * trained < allocated  # the weights, gradients and Adam's two moments were all there
+    assert 2 * weights + 16 * trained < allocated  # the weights, gradients and Adam's two moments were all there
     assert reserved < 72e9

@@ -1,5 +1,6 @@
 """A stand-in for the CUDA driver API, so that the package's own launch code runs without a GPU."""
 
+import threading
 from functools import cache
 
 from mmkernels.runtime import gpu, nvrtc
@@ -9,7 +10,12 @@ STREAM = 1234
 
 class FakeDriver:
     def __init__(self):
-        self.contexts = []
+        self._thread = threading.local()
+
+    @property
+    def contexts(self):
+        """Each thread has a stack of its own, as in CUDA."""
+        return vars(self._thread).setdefault("contexts", [])
 
     def cuDeviceGet(self, index):
         return 0, index

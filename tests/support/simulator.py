@@ -103,7 +103,7 @@ def _host_library(source, defines):
         flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         macros = [f"-D{define}" for define in (*defines, f'SOURCE="{nvrtc.SOURCES / source}"')]
         subprocess.run(["c++", *flags, f"-I{host}", *macros, host / "launch.cpp", "-o", f"{folder}/k.so"], check=True)
-        return ctypes.CDLL(f"{folder}/k.so")
+        return ctypes.PyDLL(f"{folder}/k.so")  # which holds the GIL, since the thread indices are globals
 
 
 class HostDriver(FakeDriver):
