@@ -31,7 +31,7 @@ def dist(tmp_path_factory):
 
 def try_out(folder):
     assert "routed_qkv" in run(folder / "venv/bin/mmkernels", "demo", "--offline", cwd=folder)
-    assert "51 passed, 0 failed" in run(folder / "venv/bin/mmkernels", "check", cwd=folder)
+    assert "54 passed, 0 failed" in run(folder / "venv/bin/mmkernels", "check", cwd=folder)
 
 
 def pip(folder, *arguments):
