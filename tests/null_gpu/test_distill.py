@@ -49,6 +49,7 @@ def llava(language_model, side, dtype):
 )
 def test_a_model_of_up_to_7b_fits_one_card(language_model, side, dtype, weights, tmp_path, monkeypatch):
     monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # several would need torchrun
     monkeypatch.setattr(StageTrainer, "_stop", lambda *_: None)  # losses are whatever the memory held
     # Its backward counts the mask on the device, which needs values. This holds tensors of the same sizes.
     monkeypatch.setattr(torch.Tensor, "masked_scatter", lambda embeddings, mask, tokens: embeddings + tokens.mean())
