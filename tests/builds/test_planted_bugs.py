@@ -50,6 +50,6 @@ def test_the_suite_catches(name, tmp_path):
         environment = {"MMKERNELS_TEST_BUILD": build_kernels(tmp_path / "built", "planted", ["-O0"], tmp_path / "csrc")}
     else:
         environment = {"TRITON_INTERPRET": "1"}
-    selection = "values_and_gradients or test_linear"
+    selection = "values_and_gradients or test_linear or random_layers"
     result = run_tests(f"tests/ops/test_{op}.py", "-k", selection, cwd=tmp_path, **environment)
     assert "assert not problems" in result.stdout or result.returncode < 0, result.stdout[-3000:]

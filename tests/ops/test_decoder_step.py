@@ -59,7 +59,8 @@ def check(back_end, call, mask=None, settings=SETTINGS):
     baseline = by_oracle(*call, mask, settings)
     exact = by_oracle(*tree_map_only(torch.Tensor, torch.Tensor.double, call), mask, settings)
     for name, *results in zip(("the output", "the cache"), actual, baseline, exact, strict=True):
-        assert not list(excess_errors(name, *results, 2))
+        problems = list(excess_errors(name, *results, 2))
+        assert not problems, problems
     return actual
 
 
