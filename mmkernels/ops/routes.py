@@ -6,8 +6,7 @@ writes an entry for about the shape that it timed: each size is rounded up to a 
 Under torch.compile an answer is a constant and adds no guard, so a call with a dynamic size keeps the default.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from torch.compiler import is_compiling
 from mmkernels.ops import tiles
 from mmkernels.runtime import backends, gpu, tuning
 from mmkernels.runtime.casts import autocast_dtype
+from mmkernels.runtime.listeners import listening
 
 
 class Question(NamedTuple):
@@ -77,15 +77,9 @@ def replay_wins(tower_name: str, x: Tensor) -> bool:
     return entry is None or not entry["library"]
 
 
-@contextmanager
-def listen() -> Iterator[list[Question]]:
+def listen() -> AbstractContextManager[list[Question]]:
     """Collect the questions that any thread asks in eager mode."""
-    questions: list[Question] = []
-    _listeners.append(questions)
-    try:
-        yield questions
-    finally:
-        _listeners[:] = [other for other in _listeners if other is not questions]
+    return listening(_listeners, [])
 
 
 def attention_route(masked: bool, trains: bool) -> str:

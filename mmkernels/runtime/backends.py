@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mmkernels.runtime import native, private_torch
+from mmkernels.runtime.listeners import listening
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MODULES = {"cpu": "cpu", "cuda": "gpu"}  # device type -> the module that implements an op there
@@ -114,12 +115,8 @@ def use_kernels(tensor: Tensor) -> bool:
 @contextmanager
 def trace() -> Iterator[Counter[tuple[str, str]]]:
     """Count the ops that run in any thread, by ``(op, back end)``."""
-    counts: Counter[tuple[str, str]] = Counter()
-    traces.append(counts)
-    try:
+    with listening(traces, Counter()) as counts:
         yield counts
-    finally:
-        traces[:] = [other for other in traces if other is not counts]
 
 
 def record(op: str, back_end: str) -> None:

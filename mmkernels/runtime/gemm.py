@@ -6,8 +6,8 @@ mmkernels ships, which holds for Zen 3 to 5 on up to two threads.
 A key is ``cpu_linear/dtype/threads/rows/weights``, and ``cpu_linear_grad/...`` where the weight is read transposed.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from mmkernels.runtime import cpu, gpu, native, tuning
+from mmkernels.runtime.listeners import listening
 
 NATIVE_DTYPES = {torch.float32}
 if torch.backends.mkldnn.is_available():
@@ -124,15 +125,9 @@ def takes_kernel(rows: int, weight: Tensor, dtype: torch.dtype) -> bool:
     return choices.answer(question, Product(*question).key()) if ours is None else ours
 
 
-@contextmanager
-def listen() -> Iterator[list[Product]]:
+def listen() -> AbstractContextManager[list[Product]]:
     """Collect the products that any thread asks about in eager mode."""
-    products: list[Product] = []
-    _listeners.append(products)
-    try:
-        yield products
-    finally:
-        _listeners[:] = [other for other in _listeners if other is not products]
+    return listening(_listeners, [])
 
 
 def describe(dtype: torch.dtype) -> str:
