@@ -1,3 +1,4 @@
+import gc
 from collections.abc import Iterator
 
 import pytest
@@ -11,6 +12,9 @@ def fresh() -> Iterator[None]:
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    if torch.cuda.memory_reserved() > 2**32:  # other processes may need it
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=list(DTYPES))

@@ -58,6 +58,13 @@ def run_until_done(arguments: list[str], results: Path, log: Path, deadline: flo
     return False
 
 
+def run_shards(arguments: list[str], shards: int, results: Path, log: Path, deadline: float) -> bool:
+    """The same, with the cases split among several processes."""
+    parts = [[*arguments, f"--shard={part}/{shards}"] for part in range(shards)]
+    with ThreadPoolExecutor(shards) as pool:
+        return all(list(pool.map(lambda each: run_until_done(each, results, log, deadline), parts)))
+
+
 def summarise(name: str, results: Path, complete: bool) -> bool:
     entries = [entry for key, entry in journal.read(results).items() if key != "machine"]
     counts, bad = Counter(entry["outcome"] for entry in entries), ("failed", "crashed")
@@ -80,10 +87,7 @@ class Part(NamedTuple):
 
     def tests(self, *selection: str, shards: int = 1) -> bool:
         results, log = self.fresh(".jsonl"), self.fresh(".log")
-        parts = [[*selection, f"--shard={part}/{shards}"] for part in range(shards)]
-        with ThreadPoolExecutor(shards) as pool:
-            done = list(pool.map(lambda each: run_until_done(each, results, log, self.deadline), parts))
-        return summarise(self.name, results, all(done))
+        return summarise(self.name, results, run_shards(list(selection), shards, results, log, self.deadline))
 
     def command(self, *command: str, suffix: str = "", **environment: str) -> bool:
         code, _ = run_command(list(command), log := self.fresh(f"{suffix}.log"), self.deadline, **environment)

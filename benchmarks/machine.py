@@ -31,7 +31,7 @@ def kind() -> str:
 
 
 def describe() -> dict[str, Any]:
-    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
+    head = subprocess.run("git rev-parse --short HEAD", shell=True, capture_output=True, text=True).stdout.strip()
     cpu = f"{_cpu_name()}, {native.instruction_set}, {torch.get_num_threads()} threads"
     return {
         "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else cpu,
@@ -41,7 +41,7 @@ def describe() -> dict[str, Any]:
         "versions": {
             name: metadata.version(name) for name in ("torch", "transformers", *["triton"] * (DEVICE == "cuda"))
         },
-        "commit": commit,
+        "commit": head or os.environ.get("MMKERNELS_COMMIT", ""),  # a GPU host may get the files without git's own
     }
 
 

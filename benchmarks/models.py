@@ -40,6 +40,18 @@ def clip_large(dtype: torch.dtype, size: int) -> Any:
         return hf.AutoModel.from_config(config, dtype=dtype).eval()
 
 
+def siglip(dtype: torch.dtype) -> Any:
+    config = hf.SiglipVisionConfig(**_sizes(1152, 4304, 27, 16), image_size=384, patch_size=14)
+    with torch.device(DEVICE):
+        return hf.AutoModel.from_config(config, dtype=dtype).eval()
+
+
+def small_qwen(dtype: torch.dtype) -> Any:
+    config = hf.Qwen2Config(**_sizes(1536, 8960, 28, 12), num_key_value_heads=2, vocab_size=32000)
+    with torch.device(DEVICE):
+        return hf.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
 def dinov2_small() -> Any:
     return hf.Dinov2Config(**_sizes(384, 1536, 12, 6), image_size=518, patch_size=14)
 
@@ -61,15 +73,15 @@ def reference(dtype: torch.dtype) -> Any:
         return assemble("paper" if ON_GPU else small, dtype=dtype)[0]
 
 
-def prompt(model: Any, views: int, per_view: int, text: int = 32) -> dict[str, torch.Tensor]:
+def prompt(model: Any, views: int, per_view: int, text: int = 32, batch: int = 1) -> dict[str, torch.Tensor]:
     """`text` tokens around the placeholders, with the same values at every call."""
     generator = torch.Generator().manual_seed(0)
     words, size = torch.randint(100, 200, (text,), generator=generator), getattr(model.config, "tile", 512)
-    ids = torch.cat((words[:4], torch.full((views * per_view,), model.config.image_token_id), words[4:]))[None]
-    pixels = torch.randn(views, 3, size, size, generator=generator).to(DEVICE, model.dtype)
+    ids = torch.cat((words[:4], torch.full((views * per_view,), model.config.image_token_id), words[4:]))
+    pixels = torch.randn(views, 3, size, size, generator=generator).to(DEVICE, model.dtype).repeat(batch, 1, 1, 1, 1)
     return {
-        "input_ids": ids.to(DEVICE),
-        "pixel_values": pixels[None] if model.config.model_type == "idefics3" else pixels,
+        "input_ids": ids.to(DEVICE).repeat(batch, 1),
+        "pixel_values": pixels if model.config.model_type == "idefics3" else pixels.flatten(0, 1),
     }
 
 

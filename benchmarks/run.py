@@ -9,19 +9,35 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks import journal, machine, measured, targets
+from benchmarks import journal, machine, measured, targets, turns
 from benchmarks.engines.request import REQUEST_FILE
-from benchmarks.gpu_run import run_until_done, summarise
+from benchmarks.gpu_run import run_shards, summarise
 
-# name: its files, and its share of the time. What a part leaves is shared among the later ones.
-PARTS = {
-    "generate": (["test_generate.py"], 55),
-    "models": (["test_models.py"], 31),
-    "ops": (["test_modules.py", "test_ops.py"], 10),
-    "rest": (["test_methods.py", "test_towers.py"], 4),
+
+class Part(NamedTuple):
+    files: list[str]
+    share: int  # of the time. What a part leaves is shared among the later ones.
+    shards: int = 1  # processes that split its cases
+
+
+CPU_PARTS = {
+    "generate": Part(["test_generate.py"], 55),
+    "models": Part(["test_models.py"], 31),
+    "ops": Part(["test_modules.py", "test_ops.py"], 10),
+    "rest": Part(["test_methods.py", "test_towers.py"], 4),
 }
+GPU_PARTS = {
+    "ops": Part(["test_modules.py", "test_ops.py"], 3, shards=4),
+    "defaults": Part(["test_defaults.py"], 3),
+    "methods": Part(["test_methods.py"], 3),
+    "towers": Part(["test_towers.py"], 2, shards=5),
+    "models": Part(["test_models.py"], 1, shards=5),
+}
+PARTS = GPU_PARTS if machine.DEVICE == "cuda" else CPU_PARTS
 
 
 def _arguments() -> argparse.Namespace:
@@ -48,14 +64,20 @@ def _run_part(part: str, options: list[str], folder: Path, processes: int, deadl
     folder.mkdir(parents=True, exist_ok=True)
     for old in folder.glob(f"{part}-*"):
         old.unlink()
-    files, passed = [str(Path(__file__).with_name(name)) for name in PARTS[part][0]], True
-    for number in range(processes):
+    files = [str(Path(__file__).with_name(name)) for name in PARTS[part].files]
+    side_by_side = machine.DEVICE == "cuda"
+    if side_by_side:
+        os.environ[turns.FOLDER_VARIABLE] = str(folder.resolve())
+
+    def run(number: int) -> bool:
         results, start = folder / f"{part}-{number + 1}.jsonl", time.monotonic()
-        limit = start + (deadline - start) / (processes - number)
-        complete = run_until_done([*files, *options], results, results.with_suffix(".log"), limit)
+        limit = deadline if side_by_side else start + (deadline - start) / (processes - number)
+        complete = run_shards([*files, *options], PARTS[part].shards, results, results.with_suffix(".log"), limit)
         summarise(f"{results.stem}, {time.monotonic() - start:.0f} s", results, complete)
-        passed &= not any(entry.get("outcome") in ("failed", "crashed") for entry in journal.read(results).values())
-    return passed
+        return not any(entry.get("outcome") in ("failed", "crashed") for entry in journal.read(results).values())
+
+    with ThreadPoolExecutor(processes if side_by_side else 1) as pool:
+        return all(list(pool.map(run, range(processes))))
 
 
 def main() -> int:
@@ -63,10 +85,10 @@ def main() -> int:
     end, passed = time.monotonic() + arguments.seconds, True
     os.environ["MMKERNELS_TABLES"] = str(arguments.logs.resolve() / "no-tables")  # the defaults are what is measured
     parts = [part for part in PARTS if part in arguments.only]
-    if "generate" in parts and machine.DEVICE == "cpu" and not REQUEST_FILE.exists():
+    if "generate" in parts and not REQUEST_FILE.exists():
         subprocess.run([sys.executable, "-m", "benchmarks.engines.prepare"], check=True)
     for index, part in enumerate(parts):
-        now, shares = time.monotonic(), [PARTS[later][1] for later in parts[index:]]
+        now, shares = time.monotonic(), [PARTS[later].share for later in parts[index:]]
         deadline, options = now + (end - now) * shares[0] / sum(shares), ["-k", arguments.k]
         if arguments.warm:
             passed &= _run_part(part, [*options, "--benchmark-disable"], arguments.logs / "warm", 1, deadline)

@@ -1,7 +1,8 @@
 """What the papers' methods cost and save in whole models."""
 
 import copy
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -11,11 +12,20 @@ import torch
 from transformers import DynamicCache
 
 import mmkernels
-from benchmarks import cases, models
+from benchmarks import cases, models, turns
 from benchmarks.cases import ON_GPU
 from benchmarks.machine import DEVICE
 from benchmarks.models import first_token, patched, twin
 from benchmarks.timing import OURS, check_values, race, relative_error, skip_if_emulated, tolerance_for
+
+
+@pytest.fixture(autouse=True)
+def whole_card() -> Iterator[None]:
+    """Several 7B models would not fit."""
+    with turns.alone():
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def test_merger_windows(benchmark: Any) -> None:
@@ -27,16 +37,20 @@ def test_merger_windows(benchmark: Any) -> None:
         )
         for window in (1, 2, 3, 4, 6, 8)
     }
-    race(benchmark, providers, None, cpu_rounds=2, views=views)
+    race(benchmark, providers, None, cpu_rounds=2, gpu_rounds=3, views=views)
 
 
-def test_prompt_cls(benchmark: Any) -> None:
-    """PIP-MM's cost table: a whole answer from the reference model. Halving changes the maths."""
+@pytest.mark.parametrize(("batch", "length"), [(1, 1), (1, 128), (16, 32)] if ON_GPU else [(1, 16)])
+def test_prompt_cls(benchmark: Any, batch: int, length: int) -> None:
+    """PIP-MM's cost table: a whole answer from the reference model. Halving changes the maths.
+
+    The prompt CLS is all paid for before the first token, where its cost is not lost in the noise of decoding.
+    """
     base = models.reference(torch.bfloat16 if ON_GPU else torch.float32)
-    views, length = (5, 128) if ON_GPU else (1, 16)
+    views = 5 if ON_GPU else 1
 
     def answer(per_view: int, **options: Any) -> Callable[[], torch.Tensor]:
-        inputs = models.prompt(base, views, per_view)
+        inputs = models.prompt(base, views, per_view, batch=batch)
         return partial(
             patched(base, **options).generate, **inputs, min_new_tokens=length, max_new_tokens=length, do_sample=False
         )
@@ -46,7 +60,16 @@ def test_prompt_cls(benchmark: Any) -> None:
         "prompt CLS": answer(576, prompt_cls=True),
         "prompt CLS, half the tokens": answer(288, prompt_cls=True, merge_window=(1, 2)),
     }
-    race(benchmark, providers, None, cpu_rounds=2, views=views, answer_tokens=length)
+    race(
+        benchmark,
+        providers,
+        None,
+        cpu_rounds=2,
+        gpu_rounds=9 if length == 1 else 1,
+        batch=batch,
+        views=views,
+        answer_tokens=length,
+    )
 
 
 def training_step(model: Any, views: int, back_end: str = "fused") -> Callable[[], Any]:
@@ -90,6 +113,7 @@ def test_training_step(benchmark: Any, dtype: torch.dtype) -> None:
         providers,
         5 * tolerance_for(dtype),
         cpu_rounds=2,
+        gpu_rounds=3,
         memory=ON_GPU,
         saved_bytes=models.saved_bytes(providers),
     )

@@ -50,6 +50,8 @@ def test_clip_tower(benchmark: Any, views: int, dtype: torch.dtype) -> None:
         "stock, compiled": torch.compile(twin(stock)),
         f"{OURS}, compiled": torch.compile(patched(stock)),
     }
+    if ON_GPU:
+        variants[f"{OURS}, graphs"] = patched(stock, cuda_graphs=True)
     providers = {name: partial(lambda m: m(pixels)[0], model) for name, model in variants.items()}
     with torch.no_grad():
         race(benchmark, providers, tolerance_for(dtype), cpu_rounds=2, memory=ON_GPU)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import turns
 from benchmarks.machine import DEVICE, EMULATES_BF16
 from mmkernels.runtime.memory import with_peak_memory
 
@@ -50,18 +51,17 @@ def cold_graph_seconds(function: Callable[[], Any]) -> float | None:
         return None
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    graph, flush, times = torch.cuda.CUDAGraph(), torch.empty(2**28, dtype=torch.uint8, device="cuda"), []
+    graph, flush = torch.cuda.CUDAGraph(), torch.zeros(2**26, device="cuda")
     with torch.cuda.graph(graph):
         function()
-    for _ in range(20):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        flush.zero_()
+    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(11)]
+    for start, end in spans:
+        flush.sum()  # reading leaves no lines for the function to write back
         start.record()
         graph.replay()
         end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1000)
-    return statistics.median(times)
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in spans) / 1000
 
 
 def take_turns(benchmark: Any, providers: Providers, rounds: int) -> dict[str, float]:
@@ -84,12 +84,18 @@ def peak_bytes(providers: Providers, keeps_state: bool) -> dict[str, int]:
     return {name: with_peak_memory(function, DEVICE)[1] for name, function in providers.items()}
 
 
+def _rounds_that_fit(providers: Providers) -> int:
+    one_round = sum(seconds(function) for function in providers.values())
+    return min(max(round(SECONDS_PER_CASE / one_round), 5 if one_round < 0.2 else 3), 200)
+
+
 def race(
     benchmark: Any,
     providers: Providers,
     tolerance: float | None,
     *,
     cpu_rounds: int | None = None,
+    gpu_rounds: int | None = None,
     graphs: bool = False,
     memory: bool = True,
     keeps_state: bool = False,
@@ -98,9 +104,9 @@ def race(
     """Warms each provider up, checks its values, and records its time and memory beside `facts`.
 
     All must give the second one's values within `tolerance`, unless that is None: they compute different things, or
-    the caller has checked them. A peer after the second that can't run here is left out and noted. `cpu_rounds` is for
-    work that takes a CPU seconds; otherwise one more round finds how many fit. `--benchmark-disable` stops after the
-    check, which is enough to fill the compiler's cache.
+    the caller has checked them. A peer after the second that can't run here is left out and noted. `cpu_rounds` and
+    `gpu_rounds` are for work that takes seconds; otherwise one more round finds how many fit. `--benchmark-disable`
+    stops after the check, which is enough to fill the compiler's cache.
     """
     ready, results, absent = {}, {}, {}
     for index, (name, function) in enumerate(providers.items()):
@@ -118,15 +124,12 @@ def race(
         return
 
     peaks = peak_bytes(ready, keeps_state) if memory else {}
-    if cpu_rounds and DEVICE == "cpu":
-        rounds = cpu_rounds
-    else:
-        one_round = sum(seconds(function) for function in ready.values())
-        rounds = min(max(round(SECONDS_PER_CASE / one_round), 5 if one_round < 0.2 else 3), 200)
-    medians = take_turns(benchmark, ready, rounds)
-    benchmark.extra_info.update(facts, rounds=rounds, seconds=medians, peak_bytes=peaks, absent=absent)
-    if graphs and DEVICE == "cuda":
-        benchmark.extra_info["cold_graph_seconds"] = {name: cold_graph_seconds(providers[name]) for name in ready}
+    with turns.alone():
+        rounds = (cpu_rounds if DEVICE == "cpu" else gpu_rounds) or _rounds_that_fit(ready)
+        medians = take_turns(benchmark, ready, rounds)
+        benchmark.extra_info.update(facts, rounds=rounds, seconds=medians, peak_bytes=peaks, absent=absent)
+        if graphs and DEVICE == "cuda":
+            benchmark.extra_info["cold_graph_seconds"] = {name: cold_graph_seconds(providers[name]) for name in ready}
 
 
 def skip_if_emulated(dtype: torch.dtype) -> None:
