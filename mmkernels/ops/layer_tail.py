@@ -6,6 +6,7 @@ Python. So small training steps run on torch's ops there.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from mmkernels.ops.activation.reference import bias_activation
 from mmkernels.ops.add_norm.op import _add_norm, add_norm_grads
 from mmkernels.ops.dense.op import linear
 from mmkernels.runtime.casts import autocast_dtype
+from mmkernels.runtime.deferred import Deferred
 
 # Elements of a layer's input: 7 views of ViT-L/14-336. Smaller layers are taken to wait for the host. That follows from
 # their arithmetic, and was not measured on a GPU.
@@ -58,7 +60,9 @@ def layer_tail(
         return _forward(x, attended, weights, settings, next_epsilon)
     if x.is_cuda and x.numel() < HOST_BOUND:
         return _by_torch(x, attended, weights, settings), None
-    return _Tail.apply(settings, next_epsilon, x, attended, *weights)
+    deferred = Deferred()
+    total, next_normed = _Tail.apply((settings, next_epsilon), deferred, x, attended, *weights)
+    return deferred.finish(total), next_normed
 
 
 def _by_torch(x: Tensor, attended: Tensor, weights: Sequence[Any], settings: Settings) -> Tensor:
@@ -80,9 +84,10 @@ def _forward(
     weights: Sequence[Any],
     settings: Settings,
     next_epsilon: float,
-    kept: list[Tensor] | None = None,
+    kept: list[Tensor | None] | None = None,
+    deferred: Deferred | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Appends to `kept` what backward needs."""
+    """Appends to `kept` what backward needs. `deferred` gets the work after that, if there is no more to keep."""
     output, output_bias, attention_scale, norm, norm_bias, first, first_bias, last, last_bias, mlp_scale, *next_norm = (
         weights
     )
@@ -95,12 +100,19 @@ def _forward(
     if kept is not None:
         kept += update, x, normed, hidden
     del normed, update
+    if kept is not None and deferred is not None and mlp_scale is None and next_norm[0] is None:
+        kept.append(None)
+        return deferred.result(partial(_add_mlp, x, hidden, settings.activation, last, last_bias), x, x.shape), None
     update = product(activate(hidden, None, None, settings.activation, kept is None), last, last_bias)
     del hidden
     if kept is not None:
         kept.append(update)
     update = _scaled(update, mlp_scale)
     return (x + update, None) if next_norm[0] is None else _add_norm(x, update, *next_norm, next_epsilon)
+
+
+def _add_mlp(x: Tensor, hidden: Tensor, activation: str, last: Tensor, last_bias: Tensor | None) -> Tensor:
+    return x + linear(activate(hidden, None, None, activation), last, last_bias)
 
 
 def _scaled(update: Tensor, scale: Tensor | None) -> Tensor:
@@ -131,16 +143,18 @@ def _scale_grads(grad: Tensor, update: Tensor | None, scale: Tensor | None) -> t
 
 class _Tail(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, next_epsilon: float, x: Tensor, attended: Tensor, *given: Any) -> Any:
+    def forward(
+        ctx: Any, constants: tuple[Settings, float], deferred: Deferred, x: Tensor, attended: Tensor, *given: Any
+    ) -> Any:
         weights = ctx.weights = Weights(*given)
         needed = ctx.needed = Weights(*ctx.needs_input_grad[4:])
         dtype, kept = autocast_dtype(x), []  # type: ignore[var-annotated]
         if dtype is not None:  # what autocast would do inside each product, so that backward can use the results
             output = None if weights.output is None else weights.output.to(dtype)
             weights = weights._replace(output=output, first=weights.first.to(dtype), last=weights.last.to(dtype))
-        total, next_normed = _forward(x, attended, weights, settings, next_epsilon, kept)
+        total, next_normed = _forward(x, attended, weights, *constants, kept, deferred)
         attention_update, middle, normed, hidden, mlp_update = kept
-        ctx.settings = settings, next_epsilon, dtype
+        ctx.settings = *constants, dtype
         ctx.save_for_backward(
             *(x, attended, weights.output, weights.first, weights.last, weights.norm, middle, hidden),
             attention_update if needed.attention_scale else None,

@@ -107,6 +107,14 @@ current_stream: Callable[[int], int] = getattr(
 empty_on_gpu = getattr(_GUARDS, "_empty_strided_cuda", None)  # (shape, strides, dtype), on the current device
 
 
+_saved_tensor_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda ignore_is_tracing: None)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True within a checkpoint, among other places."""
+    return _saved_tensor_hooks(False) is not None
+
+
 def is_profiling() -> bool:
     return not CAN_SKIP_DISPATCHER or profiler._is_profiler_enabled
 

@@ -159,3 +159,20 @@ def test_a_decoding_step_launches_less_and_never_waits():
     assert cache.layers[0].keys.data_ptr() == address
     assert counted[1].launches <= 0.6 * counted[0].launches
     assert counted[1].synchronisations == counted[0].synchronisations == 0
+
+
+@pytest.mark.parametrize("part", ["tower", "language model"])
+def test_a_checkpoint_repeats_no_more_products_than_stocks(part, monkeypatch):
+    monkeypatch.setattr(layer_tail, "HOST_BOUND", 0)
+    config = hf.CLIPVisionConfig(**SIZES, **PIXELS) if part == "tower" else hf.LlamaConfig(**SIZES, vocab_size=64)
+    inputs = pixels() if part == "tower" else torch.zeros(1, 40, dtype=torch.long, device="cuda")
+    stock = hf.AutoModel.from_config(config, dtype=torch.bfloat16).cuda().train()
+    stock.gradient_checkpointing_enable()
+    mmkernels.patch(model := copy.deepcopy(stock))
+    products = []
+    for each in (model, stock):
+        with null_gpu.count() as counts, mmkernels.trace() as ran:
+            each(inputs).last_hidden_state.sum().backward()
+        assert bool(ran) == (each is model)
+        products.append(counts.products)
+    assert products[0] == products[1]

@@ -1,8 +1,11 @@
 """All that follows a layer's attention, as one autograd node."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from mmkernels.ops.layer_tail import Settings, Weights, layer_tail
 from mmkernels.runtime.accuracy import excess_errors
@@ -49,6 +52,12 @@ def kernels(back_end):
 @pytest.mark.parametrize("leaves_out", [(), ("output", "attention_scale", "mlp_scale", "next", "first_bias")], ids=len)
 def test_values_and_gradients(kernels, dtype, leaves_out):
     check_op(kernels, fused, oracle, make_inputs(kernels, dtype, leaves_out), OPS)
+
+
+@pytest.mark.parametrize("leaves_out", [(), ("mlp_scale", "next")], ids=len)
+def test_within_a_checkpoint(kernels, leaves_out):
+    inputs = make_inputs(kernels, torch.bfloat16, leaves_out)
+    check_op(kernels, partial(checkpoint, fused, use_reentrant=False), oracle, inputs, OPS)
 
 
 def gradients(function, x, attended, weights, leaves, **options):

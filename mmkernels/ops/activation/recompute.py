@@ -1,5 +1,6 @@
 """The second half of an MLP. For backward it keeps only what goes into the activation, and redoes that one pass."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from mmkernels.ops.activation.op import activate, activation_grads
 from mmkernels.ops.dense.op import linear, linear_grads
 from mmkernels.runtime import backends
 from mmkernels.runtime.casts import autocast_dtype, cast_down
+from mmkernels.runtime.deferred import Deferred
 from mmkernels.runtime.registry import reference_grads
 
 
@@ -19,19 +21,19 @@ def _compose(x: Tensor, bias: Any, up: Any, kind: str, weight: Tensor, out_bias:
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, bias, up, ctx.kind, weight, out_bias = args
+        x, bias, up, ctx.kind, weight, out_bias, deferred = args
         ctx.save_for_backward(x, bias, up, weight, out_bias)
-        return _compose(*args)
+        return deferred.result(partial(_compose, *args[:-1]), x, (*x.shape[:-1], len(weight)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, bias, up, weight, out_bias = ctx.saved_tensors
-        needed = ctx.needs_input_grad
+        needed = ctx.needs_input_grad[:-1]
         if torch.is_grad_enabled():
-            return reference_grads(_compose, (x, bias, up, ctx.kind, weight, out_bias), needed, grad)
+            return *reference_grads(_compose, (x, bias, up, ctx.kind, weight, out_bias), needed, grad), None
         inner, *outer = linear_grads(grad, activate(x, bias, up, ctx.kind), weight, (any(needed[:3]), *needed[4:]))
         before = (None,) * 3 if inner is None else activation_grads(inner, x, bias, up, ctx.kind, needed[1])
-        return *before, None, *outer
+        return *before, None, *outer, None
 
 
 def activated_linear(
@@ -43,4 +45,5 @@ def activated_linear(
     if not keeps_input or torch.compiler.is_compiling() or not backends.use_kernels(x):
         return linear(activate(x, bias, up, kind, owns_x), weight, out_bias)
     args: Any = (x, bias, up, kind, weight, out_bias)
-    return _Recomputed.apply(*(cast_down(dtype, args) if (dtype := autocast_dtype(x)) else args))
+    args, deferred = cast_down(dtype, args) if (dtype := autocast_dtype(x)) else args, Deferred()
+    return deferred.finish(_Recomputed.apply(*args, deferred))
