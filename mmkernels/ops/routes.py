@@ -90,7 +90,8 @@ def key_of(route: str, shape: tuple[int, ...], dtype: torch.dtype, widths: tuple
     classes: tiles.ShapeClass
     if "attention" in route:
         batch, heads, length, head_dim = shape
-        classes = (head_dim, f"tokens{gpu.power_of_two(length)}", f"heads{gpu.power_of_two(batch * heads)}")
+        sizes = f"tokens{gpu.power_of_two(length)}", f"heads{gpu.power_of_two(batch * heads)}"
+        classes = (head_dim, *sizes, "peeled" if tiles.peeled_tokens(length, None) else "whole")
     elif route.startswith("replay"):
         classes = (f"elements{gpu.power_of_two(torch.Size(shape).numel())}",)
     else:

@@ -21,6 +21,11 @@ def lookup(kernel: str, tensor: Tensor, shape_class: ShapeClass) -> tuning.Confi
     return {**config, "PRECISION": "ieee" if gpu.arithmetic(tensor.dtype) == "ieee" else "tf32"}
 
 
+def packed_sequences(cu_seqlens: Tensor | None) -> int | None:
+    """How many there are. A single one, as of one image, needs no packed kernel."""
+    return None if cu_seqlens is None or len(cu_seqlens) == 2 else len(cu_seqlens) - 1
+
+
 def peeled_tokens(length: int, sequences: int | None) -> int:
     """The few tokens by which an unpacked sequence exceeds whole tiles, such as a CLS."""
     return length % 64 if sequences is None and length > 64 and length % 64 <= LEAD else 0
@@ -40,6 +45,7 @@ def attention_class(length: int, head_dim: int, masked: bool, sequences: int | N
         head_dim,
         "peeled" if lead else "whole",
         "packed" if sequences is not None else "masked" if masked else "plain",
+        f"tokens{gpu.power_of_two(length)}",
     )
 
 

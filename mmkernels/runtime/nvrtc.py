@@ -3,17 +3,28 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from cuda import pathfinder
 from cuda.bindings import driver, nvrtc
+from cuda.bindings.driver import (
+    CUfunction_attribute,
+    CUtensorMapDataType,
+    CUtensorMapFloatOOBfill,
+    CUtensorMapInterleave,
+    CUtensorMapL2promotion,
+    CUtensorMapSwizzle,
+    cuuint32_t,
+    cuuint64_t,
+)
 from torch import Tensor
 
 from mmkernels.runtime import gpu, launches, native
 
 SOURCES = native.FOLDER / "cuda"
+_MAP_BYTES, _BOX_COLUMNS = 128, 64
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -28,7 +39,8 @@ def compile_cubin(source: str, defines: tuple[str, ...], architecture: int) -> b
     headers = pathfinder.find_nvidia_header_directory("cudart")
     if headers is None:
         raise RuntimeError("cuda_bf16.h was not found; install the CUDA runtime: pip install 'cuda-toolkit[cudart]'")
-    options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", f"-I{headers}", f"-I{SOURCES}"]
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # the "a" adds wgmma
+    options = [f"--gpu-architecture={target}", "--std=c++17", f"-I{headers}", f"-I{SOURCES}"]
     options += [f"-D{define}" for define in defines]
     program = _checked(nvrtc.nvrtcCreateProgram((SOURCES / source).read_bytes(), source.encode(), 0, [], []))
     try:
@@ -50,11 +62,14 @@ def _context(device: torch.device) -> Any:
 
 
 @cache
-def _function(source: str, defines: tuple[str, ...], name: str, device: torch.device) -> Any:
+def _function(source: str, defines: tuple[str, ...], name: str, device: torch.device, shared_bytes: int) -> Any:
     _checked(driver.cuCtxPushCurrent(_context(device)))
     try:
         module = _checked(driver.cuModuleLoadData(compile_cubin(source, defines, gpu.architecture(device))))
-        return _checked(driver.cuModuleGetFunction(module, name.encode()))
+        function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        limit = CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        return function
     finally:
         driver.cuCtxPopCurrent()
 
@@ -62,6 +77,36 @@ def _function(source: str, defines: tuple[str, ...], name: str, device: torch.de
 @cache
 def _variant(source: str, defines: tuple[str, ...], name: str, device: torch.device) -> launches.Variant:
     return launches.Variant(f"{name}{defines}")
+
+
+class _Boxes(NamedTuple):
+    """How TMA reads a 16-bit tensor of four dimensions: some rows of 64 columns at a time, swizzled."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    rows: int
+
+
+@lru_cache(4096)  # torch's allocator hands out the same addresses again and again
+def _tensor_map(address: int, boxes: _Boxes) -> bytes:
+    encoded = driver.cuTensorMapEncodeTiled(
+        CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4,
+        address,
+        [cuuint64_t(size) for size in reversed(boxes.shape)],
+        [cuuint64_t(2 * stride) for stride in reversed(boxes.strides[:3])],
+        [cuuint32_t(size) for size in (_BOX_COLUMNS, boxes.rows, 1, 1)],
+        [cuuint32_t(1)] * 4,
+        CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_checked(encoded).getPtr(), _MAP_BYTES)
+
+
+def _pack_with_maps(boxes: tuple[_Boxes, ...], pack_others: Callable[..., bytes], *addresses: int) -> bytes:
+    return b"".join(map(_tensor_map, addresses, boxes)) + pack_others(*addresses[len(boxes) :])
 
 
 def launch(
@@ -72,13 +117,22 @@ def launch(
     threads: tuple[int, int],
     tensors: tuple[Tensor, ...],
     fields: bytes,
+    box_rows: tuple[int, ...] = (),
+    shared_bytes: int = 0,
 ) -> None:
-    """Run a kernel on torch's current stream. It takes one struct: the addresses of `tensors`, and then `fields`."""
+    """Run a kernel on torch's current stream. It takes one struct: the addresses of `tensors`, and then `fields`.
+
+    The first tensors come as TMA's maps instead, one for each of `box_rows`.
+    """
     device, watch = tensors[0].device, launches.thread.watch
     if not watch.admits(_variant(source, defines, name, device)):
         return
-    pack = struct.Struct(f"={len(tensors)}Q").pack
-    start = partial(_start, _context(device), _function(source, defines, name, device), blocks, threads, pack, fields)
+    pack: Callable[..., bytes] = struct.Struct(f"={len(tensors) - len(box_rows)}Q").pack
+    if box_rows:
+        boxes = tuple(_Boxes(tuple(x.shape), x.stride(), rows) for x, rows in zip(tensors, box_rows, strict=False))
+        pack, fields = partial(_pack_with_maps, boxes, pack), fields + bytes(_MAP_BYTES)  # a map pads its struct
+    function = _function(source, defines, name, device, shared_bytes)
+    start = partial(_start, _context(device), function, (blocks, 1, 1, *threads, 1, shared_bytes), pack, fields)
     stream = launches.Stream(gpu.current_stream(device))
     start(int(stream), *[tensor.data_ptr() for tensor in tensors])
     watch.saw(start, (stream, *tensors))
@@ -87,17 +141,16 @@ def launch(
 def _start(
     context: Any,
     function: Any,
-    blocks: int,
-    threads: tuple[int, int],
+    sizes: tuple[int, ...],
     pack: Callable[..., bytes],
     fields: bytes,
     stream: int,
     *addresses: int,
 ) -> None:
-    parameters = ctypes.c_char_p(pack(*addresses) + fields)  # an array of one pointer
     # Pushing the context serves threads that have none yet, and leaves the caller's device as it was.
     _checked(driver.cuCtxPushCurrent(context))
     try:
-        _checked(driver.cuLaunchKernel(function, blocks, 1, 1, *threads, 1, 0, stream, ctypes.addressof(parameters), 0))
+        parameters = ctypes.c_char_p(pack(*addresses) + fields)  # an array of one pointer
+        _checked(driver.cuLaunchKernel(function, *sizes, stream, ctypes.addressof(parameters), 0))
     finally:
         driver.cuCtxPopCurrent()

@@ -31,7 +31,7 @@ def _digest(*parts: bytes) -> str:
 @cache
 def _source() -> str:
     paths = [*_PACKAGE.glob("ops/**/*.py"), *_PACKAGE.glob("runtime/*.py")]
-    paths += [*native.FOLDER.glob("cuda/*.cu"), *native.FOLDER.glob("*.h")]
+    paths += [*native.FOLDER.glob("cuda/*"), *native.FOLDER.glob("*.h")]
     return _digest(*[path.read_bytes() for path in sorted(paths)])
 
 

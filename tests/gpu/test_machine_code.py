@@ -308,7 +308,10 @@ def test_no_bias_is_summed_where_there_is_none(launches):
 
 @pytest.mark.parametrize(
     ("key", "case"),
-    [("attention_forward/half/plain", partial(attention, 1025, 128)), ("dense_forward/half", partial(projections, 13))],
+    [
+        ("attention_forward/half/d128/plain", partial(attention, 1025, 128)),
+        ("dense_forward/half", partial(projections, 13)),
+    ],
 )
 def test_specialised_candidates_split_their_warps(launches, key, case):
     specialized = [config for config in candidates.for_key(key, 90) if config.get("WARP_SPECIALIZE")]
@@ -325,7 +328,7 @@ def test_specialised_candidates_split_their_warps(launches, key, case):
 @pytest.mark.parametrize(
     ("key", "case"),
     [
-        ("attention_forward/half/plain", partial(attention, 729, 72)),
+        ("attention_forward/half/d96/plain", partial(attention, 729, 72)),
         ("attention_forward/half/windows", partial(packed, 4096, 64)),
         ("attention_grad_q/half", partial(attention, 576, 64)),
         ("attention_grad_kv/half", partial(attention, 576, 64)),

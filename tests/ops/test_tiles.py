@@ -27,6 +27,7 @@ def distinct(kernels, *classes):
     keys = [f"{kernel}/{name}" for kernel in kernels for name in classes]
     configs = [config for key in keys for config in candidates.for_key(key, 90)]
     configs += [config for key, config in SHIPPED.items() if key.startswith(kernels)]
+    configs = [config for config in configs if "GROUPS" not in config and "library" not in config]
     names = ["-".join(f"{value}" if "BLOCK" in k else k for k, value in c.items() if k.isupper()) for c in configs]
     return [
         pytest.param(config, id=name, marks=() if name in QUICK else pytest.mark.slow)
@@ -56,7 +57,7 @@ def programs_of(launched, name, config):
     return next(programs for each, programs, options in launched if each == name and config.items() <= options.items())
 
 
-@pytest.mark.parametrize("config", distinct(ATTENTION, "half/plain", "half/windows"))
+@pytest.mark.parametrize("config", distinct(ATTENTION, "half/d64/plain", "half/windows"))
 @pytest.mark.parametrize("lengths", [[257], [140, 30]], ids=["peeled", "packed"])
 def test_attention(back_end, launched, config, lengths):
     bounds = torch.tensor([*accumulate(lengths, initial=0)], device=back_end.device) if lengths[1:] else None

@@ -92,7 +92,7 @@ class Recorder(FakeDriver, TorchDispatchMode):
             return registry.OPS[function._opname].run("cuda", *args)
         return function(*args, **(kwargs or {}))
 
-    def run(self, module, name, blocks, threads, parameters):
+    def run(self, module, name, blocks, threads, shared_bytes, parameters):
         self.launches.append(Launch(name, blocks, module))
 
     def get_current_device(self):

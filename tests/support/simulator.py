@@ -100,16 +100,19 @@ def _host_library(source, defines):
     host = Path(__file__).with_name("cuda_host")
     with tempfile.TemporaryDirectory() as folder:
         # The alignment sanitizer stands in for the GPU's fault on a misaligned vector access.
-        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wno-psabi"]
+        flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         macros = [f"-D{define}" for define in (*defines, f'SOURCE="{nvrtc.SOURCES / source}"')]
         subprocess.run(["c++", *flags, f"-I{host}", *macros, host / "launch.cpp", "-o", f"{folder}/k.so"], check=True)
         return ctypes.PyDLL(f"{folder}/k.so")  # which holds the GIL, since the thread indices are globals
 
 
 class HostDriver(FakeDriver):
-    def run(self, module, name, blocks, threads, parameters):
+    def run(self, module, name, blocks, threads, shared_bytes, parameters):
         library = _host_library(*module)
-        library.launch(getattr(library, name), blocks, *threads, ctypes.c_void_p(parameters))
+        library.launch.restype = ctypes.c_bool
+        has_ended = library.launch(getattr(library, name), blocks, *threads, shared_bytes, ctypes.c_void_p(parameters))
+        assert has_ended, f"{name} hangs"
 
 
 def install(monkeypatch):

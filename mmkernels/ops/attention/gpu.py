@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from mmkernels.ops import tiles as tables
-from mmkernels.ops.attention import kernels
+from mmkernels.ops.attention import hopper, kernels
 from mmkernels.ops.attention.op import scale_of
 from mmkernels.runtime import gpu, tuning
 
@@ -33,11 +33,14 @@ def _launch(
 ) -> None:
     q = tensors[0]
     batch, heads, length, head_dim = q.shape
-    sequences = None if cu_seqlens is None else len(cu_seqlens) - 1
+    sequences = tables.packed_sequences(cu_seqlens)
+    cu_seqlens = None if sequences is None else cu_seqlens
     lead, windows = tables.peeled_tokens(length, sequences), tables.are_windows(length, sequences)
     tiles = tables.lookup(name, q, tables.attention_class(length, head_dim, key_mask is not None, sequences))
     strides = tuple(tensor.stride()[:3] for tensor in tensors)
     can_specialize = name == "attention_forward" and key_mask is None and sequences is None and q.element_size() == 2
+    if (shape := hopper.take_shape(tiles)) and can_specialize and hopper.serves(tensors[:3]):
+        return hopper.forward(tensors, row_values, scale_of(q, scale), shape)
     if tiles.pop("WARP_SPECIALIZE", False) and can_specialize:
         return _launch_specialized(tensors, strides, row_values, scale_of(q, scale), tiles)
     if sequences is None:

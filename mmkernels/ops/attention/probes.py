@@ -30,7 +30,7 @@ def _samples(
         batch = batch if cu_seqlens is None else 1
         tokens = Noise((batch, heads, length, q.shape[3]))
         mask = None if key_mask is None else probes.mask(batch, length)
-        for sequences in (None,) if cu_seqlens is None else (3, length // 48 + 1):  # long ones, and windows
+        for sequences in (None,) if cu_seqlens is None else (3, length // 48 + 1, 1):  # long ones, windows, one
             yield tokens, tokens, tokens, mask, None if sequences is None else _bounds(length, sequences), None
 
 

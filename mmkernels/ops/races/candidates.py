@@ -7,6 +7,11 @@ def _attention(own: int, swept: int, warps: int, stages: int, **more: int) -> Co
     return {"BLOCK_OWN": own, "BLOCK_SWEPT": swept, "num_warps": warps, "num_stages": stages, **more}
 
 
+def _hopper(groups: int, keys: int, blocks: int = 1, overlap: bool = False, turns: bool = False) -> Config:
+    """The CUDA kernel. Triton's tiles serve the strides that it can't."""
+    return _attention(64, 64, 4, 3, GROUPS=groups, KEYS=keys, BLOCKS=blocks, OVERLAP=overlap, TURNS=turns)
+
+
 def _product(m: int, n: int, k: int, warps: int, stages: int, **more: int) -> Config:
     return {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k, "num_warps": warps, "num_stages": stages, **more}
 
@@ -26,6 +31,38 @@ _ATTENTION_SPECIALIZED = [
     _attention(128, 64, 4, 3, WARP_SPECIALIZE=True),
     _attention(128, 128, 4, 2, WARP_SPECIALIZE=True),
 ]
+# By the class of the head size, since the output's registers grow with it.
+_ATTENTION_HOPPER = {
+    "d64": [
+        _hopper(3, 128, overlap=True),
+        _hopper(3, 128, overlap=True, turns=True),
+        _hopper(3, 96, overlap=True),
+        _hopper(3, 96, overlap=True, turns=True),
+        _hopper(3, 128),
+        _hopper(3, 192),
+        _hopper(3, 192, turns=True),
+        _hopper(4, 96),
+        _hopper(4, 96, turns=True),
+        _hopper(4, 64, overlap=True),
+        _hopper(2, 192, overlap=True, turns=True),
+        _hopper(2, 128, overlap=True, turns=True),
+        _hopper(2, 80, blocks=2),
+        _hopper(5, 48),
+    ],
+    "d96": [
+        _hopper(3, 128),
+        _hopper(3, 96, overlap=True),
+        _hopper(3, 96, overlap=True, turns=True),
+        _hopper(2, 128, overlap=True, turns=True),
+        _hopper(4, 64),
+    ],
+    "d128": [
+        _hopper(2, 128, overlap=True),
+        _hopper(2, 128, overlap=True, turns=True),
+        _hopper(3, 96),
+        _hopper(3, 64, overlap=True, turns=True),
+    ],
+}
 _ATTENTION_BACKWARD = [
     _attention(64, 32, 4, 3),
     _attention(64, 32, 4, 2, maxnreg=168),
@@ -87,4 +124,6 @@ def for_key(key: str, architecture: int) -> list[Config]:
         return _ATTENTION_WINDOWS
     if kernel != "attention_forward":
         return _ATTENTION_BACKWARD
-    return _ATTENTION_FORWARD + _ATTENTION_SPECIALIZED * ("plain" in classes and architecture == 90)
+    if "plain" not in classes or architecture != 90:
+        return _ATTENTION_FORWARD
+    return _ATTENTION_FORWARD + _ATTENTION_SPECIALIZED + _ATTENTION_HOPPER[classes[0]]

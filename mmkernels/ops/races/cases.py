@@ -151,14 +151,29 @@ class Routed:
 
 Case = Attention | Dense | Routed
 
+# heads, tokens, head size: the numbers of views
+_TOWERS = {
+    (16, 577, 64): (1, 2, 4, 7, 13),  # CLIP-L/336
+    (16, 257, 64): (1, 4, 13),  # CLIP-L/224, DINOv2-L
+    (16, 1025, 64): (1, 4, 13),  # InternViT-300M
+    (12, 197, 64): (1, 16, 64),  # ViT-B
+    (12, 1024, 64): (1, 4, 16),  # SmolVLM
+    (6, 1370, 64): (1, 16),  # DINOv2-small
+    (16, 729, 72): (1, 4, 13),  # SigLIP-400M
+    (16, 4096, 72): (1,),  # Gemma 3
+    (16, 4096, 80): (1,),  # Qwen-VL
+    (16, 257, 88): (13,),  # EVA-CLIP-g
+    (25, 1025, 128): (1, 13),  # InternViT-6B
+}
+
 # What `mmkernels tune` races when it is given no model.
 COMMON: list[Case] = [
-    *[Attention((13, 16, length, head_dim)) for head_dim in (64, 80, 128) for length in (577, 1025)],
-    Attention((8, 16, 729, 72)),  # SigLIP
-    Attention((13, 16, 257, 88)),  # EVA-CLIP-g
-    Attention((13, 16, 257, 112)),  # EVA-CLIP-E
-    *[Attention((1, 16, 4096, 80), sequences=sequences) for sequences in (1, 64)],  # Qwen-VL, and its windows
-    *[Dense((views, length, 1024), (1024, 1024, 1024)) for views, length in ((13, 577), (1, 577), (1, 257))],
+    *[Attention((views, *sizes)) for sizes, counts in _TOWERS.items() for views in counts],
+    *[Attention((1, 16, 4096, 80), sequences=sequences) for sequences in (4, 64)],  # Qwen-VL's images, and its windows
+    *[Dense((views, 577, 1024), (1024,) * 3) for views in (1, 3, 5, 13)],
+    *[Dense((views, 729, 1152), (1152,) * 3) for views in (1, 5, 16)],
+    *[Dense((views, 1024, 768), (768,) * 3) for views in (1, 4, 16)],
+    Dense((1, 257, 1024), (1024,) * 3),
     Routed((1, 8192, 4096), (4096, 1024, 1024), (512, 7168, 512)),  # Llama 3 8B
     Routed((1, 2048, 3584), (3584, 512, 512), (64, 1792, 192), has_bias=True),  # Qwen2-7B
     Routed((1, 384, 4096), (4096, 1024, 1024), (48, 288, 48)),

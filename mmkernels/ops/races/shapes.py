@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mmkernels.ops import routes
+from mmkernels.ops import routes, tiles
 from mmkernels.ops.attention.op import supports_head_dim
 from mmkernels.ops.races.cases import Attention, Case, Dense, Routed
 from mmkernels.ops.routed import reference
@@ -27,7 +27,7 @@ class _Observer:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, cu_seqlens: Tensor | None, *_: object) -> Case:
-    return Attention(tuple(q.shape), q.dtype, key_mask is not None, None if cu_seqlens is None else len(cu_seqlens) - 1)
+    return Attention(tuple(q.shape), q.dtype, key_mask is not None, tiles.packed_sequences(cu_seqlens))
 
 
 def _dense(x: Tensor, *parameters: Any) -> Case:
