@@ -35,7 +35,7 @@ def test_limits(benchmark: Any, dtype: torch.dtype) -> None:
     source, matrix = randn(dtype, 2**28 // dtype.itemsize), randn(dtype, size, size)
     providers = {"copy": partial(torch.empty_like(source).copy_, source), "GEMM": partial(F.linear, matrix, matrix)}
     providers |= {} if ON_GPU else {"oneDNN GEMM": partial(peers.onednn_linear, matrix, matrix)}
-    race(benchmark, providers, None, bytes=2 * source.nbytes, flops=2 * size**3)
+    race(benchmark, providers, None, graphs=True, bytes=2 * source.nbytes, flops=2 * size**3)
 
 
 @pytest.mark.parametrize("case", cases.ATTENTION, ids=name_of)
@@ -46,7 +46,8 @@ def test_attention(benchmark: Any, case: tuple, dtype: torch.dtype) -> None:
     qkv = [randn(dtype, views, tower.tokens, tower.heads, tower.head_dim).transpose(1, 2) for _ in range(3)]
     functions = {OURS: partial(mmkernels.prefix_attention, prefix=tower.prefix)}
     functions |= peers.attention_peers(
-        direction == FORWARD, with_flex=name == "CLIP-L/224" or (ON_GPU and name == "CLIP-L/336")
+        direction == FORWARD,
+        with_flex=name in (("CLIP-L/224", "CLIP-L/336", "InternViT-300M") if ON_GPU else ("CLIP-L/224",)),
     )
     flops = 4 * views * tower.tokens**2 * tower.width * (1 if direction == FORWARD else 3.5)
     race_on(benchmark, functions, qkv, direction, flops=flops)

@@ -17,7 +17,7 @@ class Turns:
         """Without a folder, the process has the machine to itself."""
         self._is_alone = folder is None
         if folder is not None:
-            self._busy, self._wanted = (os.open(folder / name, os.O_CREAT | os.O_RDWR) for name in ("busy", "wanted"))
+            self._busy, self._wanted = (folder / "busy").open("w"), (folder / "wanted").open("w")
             self._prepare()
 
     def _prepare(self) -> None:

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 from benchmarks import measured, targets, timing
 from benchmarks.engines.request import tokens_as_stock
 from benchmarks.report.__main__ import main as write_report
+from benchmarks.turns import Turns
 from tests.support.subsuite import ROOT
 
 MACHINE = {
@@ -97,3 +101,24 @@ def test_an_answer_may_part_from_stocks_only_at_a_near_tie():
         tokens_as_stock("peer", [0, 0, 0], logits, 0.05)
     with pytest.raises(AssertionError, match="gave 2 tokens, not 3"):
         tokens_as_stock("peer", [0, 1], logits, 0.05)
+
+
+def test_nobody_prepares_or_times_during_anothers_turn(tmp_path):
+    busy, overlaps, ready = set(), [], threading.Barrier(3)
+
+    def work(name):
+        alone = Turns(tmp_path).alone
+        ready.wait()
+        for _ in range(5):
+            busy.add(name)
+            time.sleep(0.002 * name)
+            busy.remove(name)
+            with alone(), alone():
+                busy.add(name)
+                time.sleep(0.003)
+                overlaps.append(busy - {name})
+                busy.remove(name)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    assert overlaps == [set()] * 15

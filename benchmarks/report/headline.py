@@ -23,9 +23,18 @@ class Work(NamedTuple):
 
 FIRST_TOKEN = Work("SmolVLM-256M, first token", r"generate\[{}", _STOCK, ours=_WITH_AND_WITHOUT_EXPERTS)
 DECODE = Work("SmolVLM-256M, decode", r"generate\[{}", _STOCK, "seconds_per_token", _WITH_AND_WITHOUT_EXPERTS)
+CLIP_TOWER = Work("CLIP-L/336's tower, 1 to 13 views", r"clip_tower\[{}", _STOCK)
+DEFAULTS = [
+    Work(f"A default patch, {label}", rf"default_patch\[{{}}.*{work}\]", _STOCK)
+    for label, work in (("inference", "inference"), ("training", "training"), ("short answers", "tokens"))
+]
 WORKS = (
     FIRST_TOKEN,
     DECODE,
+    *DEFAULTS,
+    CLIP_TOWER,
+    CLIP_TOWER._replace(label="The same with `cuda_graphs=True`", ours=(f"{OURS}, graphs",)),
+    Work("Training step with experts", r"training_step\[{}", _STOCK),
     Work("SmolVLM-256M, LoRA step", r"lora_step\[{}", _STOCK),
     Work("Qwen2.5-VL's tower", r"qwen_tower\[{}", _STOCK),
     Work("DINOv2-small, both compiled", r"compiled_tower\[{}", _STOCK),
@@ -61,7 +70,7 @@ def _standing(runs: Sequence[Results], work: Work, dtype: str, against_all: bool
         if against_all and set(case.peers()) <= set(work.today):
             continue
         peers = case.peers() if against_all else work.today
-        ratios += [case.speedups(peers, work.figure, ours) for ours in work.ours]
+        ratios += filter(None, [case.speedups(peers, work.figure, ours) for ours in work.ours])
         fastest.append(case.fastest(peers, work.figure))
     return Standing(ratios, list(dict.fromkeys(fastest)))
 

@@ -13,6 +13,7 @@ RACES = {
     "test_qwen_tower": ("Qwen2.5-VL's tower", "dtype"),
     "test_compiled_tower": ("DINOv2-small, both sides compiled", "dtype"),
     "test_tiny_model": ("A two-layer model of width 64, both sides eager or both compiled", "dtype, mode"),
+    "test_default_patch": ("A default patch, on samples of one image, 256 words or both", "dtype, model, batch, work"),
     "test_smolvlm_prefill": ("SmolVLM-256M's prefill, experts on", "dtype, views"),
     "test_clip_tower": ("CLIP-L/336's tower", "dtype, views"),
     "test_decode": ("SmolVLM-256M, one token after a long context, experts on", "dtype, cached tokens"),
@@ -39,10 +40,11 @@ TENFOLD = {
 }
 
 
-def _rate(case: Case, provider: str = OURS) -> str:
-    for work, unit in (("flops", "GFLOP/s"), ("bytes", "GB/s")):
+def _rate(case: Case, provider: str = OURS, figure: str = "seconds") -> str:
+    for work, unit in (("flops", "FLOP/s"), ("bytes", "B/s")):
         if work in case.runs[0] and (provider, work) != ("copy", "flops"):
-            return f"{case.runs[0][work] / case.median(provider) / 1e9:,.0f} {unit}"
+            rate = case.runs[0][work] / case.median(provider, figure)
+            return f"{rate / 1e12:,.0f} T{unit}" if rate >= 1e13 else f"{rate / 1e9:,.0f} G{unit}"
     return ""
 
 
@@ -52,7 +54,7 @@ def _race_table(cases: list[Case], parameters: str, figure: str = "seconds") -> 
     for case in cases:
         ratios = [with_range(case.speedups([other], figure)) for other in others]
         peaks = [megabytes(case.runs[0]["peak_bytes"].get(name)) for name in (OURS, case.peers()[0])]
-        rate = _rate(case) if figure == "seconds" else ""
+        rate, peaks = _rate(case, OURS, figure), peaks * (figure == "seconds")
         rows.append(
             [case.parameters, duration(case.median(OURS, figure)), rate, *ratios, " / ".join(filter(None, peaks))]
         )
@@ -87,9 +89,10 @@ def _generation(case: Case) -> Iterator[str]:
     yield table(["speed against", *case.peers()], rows)
 
 
-def _cost_table(case: Case, title: str) -> str:
+def _cost_table(case: Case) -> str:
     facts, first = case.runs[0], case.providers()[0]
-    size = ", ".join(f"{key.replace('_', ' ')}: {facts[key]}" for key in ("views", "answer_tokens") if key in facts)
+    sizes = [key for key in ("batch", "views", "answer_tokens") if key in facts]
+    size = ", ".join(f"{key.replace('_', ' ')}: {facts[key]}" for key in sizes)
     rows = [
         [
             name,
@@ -100,7 +103,7 @@ def _cost_table(case: Case, title: str) -> str:
         for name in case.providers()
     ]
     header = ["", "time", "speed against the first row", "peak MB"]
-    return f"### {title}\n\nThe reference model; {size}. Pooling changes the maths.\n\n{table(header, rows)}"
+    return f"The reference model; {size}. Pooling changes the maths.\n\n{table(header, rows)}"
 
 
 def _growth_rows(results: Results) -> Iterator[list[str]]:
@@ -124,7 +127,8 @@ def section(results: Results) -> Iterator[str]:
     machine = results.machine
     yield f"## Speed on {machine['hardware']}\n\n{machine_line(machine)}. Plain fp32 products: {machine['products']}."
     for case in results.of("test_limits"):
-        rates = "; ".join(f"{name}, {_rate(case, name)}" for name in case.providers())
+        figure = "cold_graph_seconds" if machine["device"] == "cuda" else "seconds"
+        rates = "; ".join(f"{name}, {_rate(case, name, figure)}" for name in case.providers())
         yield f"torch's own rates here in {case.parameters}: {rates}."
     if results.failed:
         yield "These cases failed, and have no figures: " + ", ".join(f"`{name}`" for name in results.failed) + "."
@@ -136,9 +140,10 @@ def section(results: Results) -> Iterator[str]:
         if graphed := [case for case in cases if OURS in case.providers("cold_graph_seconds")]:
             yield "As CUDA graphs with a cold cache:\n\n" + _race_table(graphed, parameters, "cold_graph_seconds")
         for case in (case for case in cases if case.providers("saved_bytes")):
-            ours, stock = (megabytes(case.median(name, "saved_bytes")) for name in (OURS, "stock"))
-            yield f"The {case.parameters} step keeps {ours} MB of activations; stock, {stock}."
+            kept = [f"{name}, {megabytes(case.median(name, 'saved_bytes'))}" for name in case.providers("saved_bytes")]
+            yield f"MB of activations that the {case.parameters} step keeps: {'; '.join(kept)}."
     if rows := list(_growth_rows(results)):
         yield "### Ten times the input\n\n" + table(["work", "time", "peak memory"], rows)
     for test, title in COST_TABLES.items():
-        yield from (_cost_table(case, title) for case in results.of(test))
+        if cases := results.of(test):
+            yield from (f"### {title}", *map(_cost_table, cases))
