@@ -324,6 +324,22 @@ def test_specialised_candidates_split_their_warps(launches, key, case):
         assert not holds(sass.loops(launch.sass)[0], "UTMALDG")
 
 
+@pytest.mark.parametrize(("head_class", "head_dim"), [("d64", 64), ("d96", 72), ("d128", 128)])
+def test_the_cuda_attention_keeps_its_products_in_flight(launches, head_class, head_dim):
+    configs = [
+        each for each in candidates.for_key(f"attention_forward/half/{head_class}/plain", 90) if "GROUPS" in each
+    ]
+    assert configs
+    for config in configs:
+        with tuning.trying({"attention_forward": config}):
+            (launch,) = launches(90, attention(577, head_dim, batch=13), backward=False)
+        assert (launch.name, launch.programs) == ("hopper_attention_forward", 132 * config["BLOCKS"])
+        # A warpgroup would wait for ever for registers that its block never got.
+        assert launch.resources["REG"] == 65536 // (128 * (config["GROUPS"] + 1) * config["BLOCKS"]) // 8 * 8, config
+        assert launch.sass.count("HGMMA") > 2 * launch.sass.count("WARPGROUP.DEPBAR"), config
+        assert not sass.miscompiles(launch.sass), config
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "case"),

@@ -21,7 +21,7 @@ from tests.support.referee import CRASHES, FASTEST, WRONG, StandIn
 
 GPU = torch.device("cuda", 0)
 TILES = {"BLOCK_OWN": 64, "BLOCK_SWEPT": 64, "num_warps": 4}
-FORWARD = "attention_forward/half/d64/short/32/peeled/plain"
+FORWARD = "attention_forward/half/d64/short/32/peeled/plain/tokens128"
 CONFIG = transformers.CLIPVisionConfig(
     hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=4
 )
@@ -174,7 +174,8 @@ def test_the_command_without_a_model_takes_only_and_output(tmp_path, tables):
     output = tmp_path / "sm_90.json"
     assert main(["tune", "--only", "attention_forward/half/d64/short", "--output", str(output)]) == 0
     assert tuning.read(output).entries == {
-        "attention_forward/half/d64/short/64/peeled/plain": TILES | {"num_stages": 1}
+        f"attention_forward/half/d64/short/64/peeled/plain/tokens{tokens}": TILES | {"num_stages": 1}
+        for tokens in (256, 1024)
     }
     assert not tables.exists()
 

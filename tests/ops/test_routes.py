@@ -46,8 +46,8 @@ def test_without_a_measurement_the_defaults_hold():
 
 def test_a_measurement_holds_for_about_its_shape_only():
     measure(lambda: routes.attention_wins(meta(4, 16, 577, 64), False, False), OURS)
-    assert routes.attention_wins(meta(3, 16, 600, 64), False, False)
-    for shape in [(16, 16, 577, 64), (4, 16, 257, 64), (4, 16, 577, 72)]:
+    assert routes.attention_wins(meta(3, 16, 581, 64), False, False)
+    for shape in [(16, 16, 577, 64), (4, 16, 600, 64), (4, 16, 257, 64), (4, 16, 577, 72)]:
         assert not routes.attention_wins(meta(*shape), False, False)
     assert not routes.attention_wins(meta(4, 16, 577, 64), True, False)
     assert not routes.attention_wins(meta(4, 16, 577, 64), False, True)
