@@ -43,6 +43,7 @@ def test_the_archives_are_whole(dist):
     for name in (
         "py.typed",
         "_native/cuda/merge.cu",
+        "_native/cuda/hopper.h",
         "_native/window_geometry.h",
         "runtime/tables/sm_90.json",
         "training/recipes/both.toml",

@@ -7,6 +7,7 @@ import pytest
 from tests.support.subsuite import ROOT, build_kernels, run_tests
 
 TRITON = "mmkernels/ops/{}/kernels.py"
+HOPPER = "mmkernels/_native/cuda/attention.cu"
 EDGE = ("run.width - left < window_width ? run.width - left : window_width", "window_width")
 BUGS = {
     "Triton: dropped edge mask": ("attention", TRITON.format("attention"), "    elif PARTIAL:", "    elif False:"),
@@ -19,6 +20,13 @@ BUGS = {
     "Triton: skipped prefix key": ("attention", TRITON.format("attention"), "    if PEELED:\n", "    if False:\n"),
     "CUDA: dropped edge mask": ("merge", "mmkernels/_native/cuda/merge.cu", "if (i < left) ", ""),
     "CUDA: unzeroed prefix": ("merge", "mmkernels/_native/cuda/merge.cu", "if (token == 0)", "if (false)"),
+    "CUDA: unmasked keys": ("hopper_attention", HOPPER, ">= real_keys", ">= real_keys + 16"),
+    "CUDA: slot given back early": (
+        "hopper_attention",
+        HOPPER,
+        "await_products<0>(out);\n    values.release();",
+        "values.release();\n    __shfl_sync(~0u, 0, 0);\n    await_products<0>(out);",
+    ),
     "C++: dropped edge mask": ("merge", "csrc/window_geometry.h", *EDGE),
     "C++: swapped experts": (
         "routed",
