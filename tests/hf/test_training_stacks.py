@@ -54,6 +54,23 @@ def test_checkpointing_with_two_forwards_and_one_backward(family, reentrant):
     assert_same_gradients({name: actual[name] for name in expected}, expected)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_a_fused_tower_is_checkpointed_whichever_came_first(patched_first, reentrant):
+    stock = models.randomize(hf.AutoModel.from_config(models.TOWERS["clip"]())).train()
+    model, pixels = copy.deepcopy(stock), torch.randn(2, 3, stock.config.image_size, stock.config.image_size)
+    steps = [lambda: model.gradient_checkpointing_enable({"use_reentrant": reentrant}), lambda: mmkernels.patch(model)]
+    for step in reversed(steps) if patched_first else steps:
+        step()
+    with mmkernels.trace() as ran:
+        for each in (stock, model):
+            each(pixels).last_hidden_state.sin().sum().backward()
+    assert sum(count for (op, _), count in ran.items() if op == "add_layer_norm") == 2 * stock.config.num_hidden_layers
+    assert_same_gradients(
+        *[{name: p.grad for name, p in each.named_parameters() if p.grad is not None} for each in (model, stock)]
+    )
+
+
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "smolvlm"])  # stock 5.17 fails on it
 def test_bf16_autocast(family, device):
     model, processor = trained(family)

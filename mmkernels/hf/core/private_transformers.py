@@ -1,12 +1,24 @@
 """What mmkernels needs of transformers that has no public name."""
 
-from torch import nn
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import output_capturing
 
 ATTENTION_NAME = "_attn_implementation"  # the config's attribute
 HUB_FUNCTIONS = "_kernel_funcs"  # where a module keeps its own copies of the functions that the kernels hub may replace
+CHECKPOINTING = "gradient_checkpointing"  # a module's flag
+_CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)  # older releases do it around the forward
+
+
+def checkpoint_of(layer: nn.Module) -> Callable[..., Tensor] | None:
+    """The function by which the layer's class's forward would checkpoint this call. A replacement must do the same."""
+    is_on = _CHECKPOINTS_IN_FORWARD and layer.training and getattr(layer, CHECKPOINTING, False)
+    return vars(layer).get("_gradient_checkpointing_func") if is_on and torch.is_grad_enabled() else None
 
 
 def attention_name(config: object) -> str | None:

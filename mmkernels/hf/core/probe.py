@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from mmkernels.hf.core.overrides import has_stock_forward, is_library_code
-from mmkernels.hf.core.private_transformers import ATTENTION_NAME, HUB_FUNCTIONS
+from mmkernels.hf.core.private_transformers import ATTENTION_NAME, CHECKPOINTING, HUB_FUNCTIONS
 from mmkernels.runtime import backends
 from mmkernels.runtime.private_torch import has_hooks
 
@@ -151,7 +151,8 @@ class Probe:
             return _WatchedConfig(value, path, self)
         if not (isinstance(value, _SCALARS) or callable(value)):
             raise Unrecognised(f"its forward depends on {'.'.join(path)}")
-        self.settings[path] = value
+        # Checkpointing changes no value, so no comparison would show that a replacement leaves it out.
+        self.settings[path] = False if path == (CHECKPOINTING,) else value
         return value
 
     def randn(self, *shape: int) -> Tensor:

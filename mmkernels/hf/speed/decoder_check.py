@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mmkernels.hf.core.overrides import has_stock_forward, wiring_of
+from mmkernels.hf.core.private_transformers import CHECKPOINTING
 from mmkernels.hf.core.probe import Checked, Probe, Unrecognised, probing
 from mmkernels.hf.core.structure import view_with
 from mmkernels.hf.speed import mlps, norms, rotary_attention
@@ -78,7 +79,7 @@ def recognise(layer: nn.Module) -> LayerWiring:
         probe.compare(wired, x, **given)
     if "dtype" in probe.names():  # the probe has seen only one
         raise Unrecognised("its forward depends on the dtype")
-    probe.settings.pop(("gradient_checkpointing",), None)  # which acts only in training
+    probe.settings.pop((CHECKPOINTING,), None)  # which acts only in training
     return LayerWiring(attention_norm, attention, mlp_norm, mlp, form, probe.checked())
 
 

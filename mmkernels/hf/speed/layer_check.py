@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from mmkernels.hf.core.hooks import has_foreign_hooks
+from mmkernels.hf.core.private_transformers import CHECKPOINTING
 from mmkernels.hf.core.probe import Call, Checked, Probe, Unrecognised, is_dropout, is_idle, still_holds
 from mmkernels.ops.add_norm.op import MAX_CHANNELS
 
@@ -134,6 +135,10 @@ def _wire(layer: nn.Module, probe: Probe, returns_weights: bool) -> LayerWiring:
             raise Unrecognised("its forward passes other arguments to its attention")
     if "dtype" in probe.names():  # the probe has seen only one
         raise Unrecognised("its forward depends on the dtype")
+    if (
+        CHECKPOINTING not in probe.names()
+    ):  # then only transformers' wrapper reads it, and a fused layer does as that does
+        probe.settings.pop((CHECKPOINTING,), None)
     return wiring._replace(checked=probe.checked())
 
 

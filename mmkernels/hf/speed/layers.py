@@ -11,6 +11,7 @@ import dis
 import inspect
 import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,14 +20,17 @@ from torch import Tensor, nn
 
 from mmkernels.hf.core.hooks import has_foreign_hooks
 from mmkernels.hf.core.overrides import has_stock_forward, wiring_of
+from mmkernels.hf.core.private_transformers import CHECKPOINTING, checkpoint_of
 from mmkernels.hf.core.probe import Checked, Unrecognised, still_holds
 from mmkernels.hf.speed.layer_check import LayerWiring, attend, is_as_checked, scaled
-from mmkernels.hf.speed.whole_layer import Plans
+from mmkernels.hf.speed.whole_layer import Plan, Plans
 from mmkernels.nn.plain import plain_weights
 from mmkernels.ops.add_norm.op import add_layer_norm
 from mmkernels.runtime import backends
 from mmkernels.runtime.casts import autocast_dtype
 from mmkernels.runtime.private_torch import pass_through
+
+_CACHE_OPTIONS = ("use_cache", "cache", "layer_past")  # which transformers turns off in a checkpoint
 
 
 class _Handover(threading.local):
@@ -87,7 +91,27 @@ def forward(
         can_fuse = plan.can_fuse and (weights is not None or x.is_cpu) and x.numel() > 0
     if not can_fuse:
         return stock(*args, **kwargs)
+    if (checkpoint := checkpoint_of(layer)) is None:
+        return _run(layer, wiring, plan, weights, args, kwargs)
+    if plan is None or any(kwargs.get(name) not in (None, False) for name in _CACHE_OPTIONS):
+        return stock(*args, **kwargs)
+    return checkpoint(partial(_run_in_checkpoint, layer, wiring, plan, kwargs), *args)
 
+
+def _run_in_checkpoint(layer: Any, wiring: LayerWiring, plan: Plan, kwargs: dict[str, Any], *args: Any) -> Tensor:
+    """The weights are read in each pass, as sharding may have swapped them in between."""
+    return _run(layer, wiring, plan, plan.weights(args[0]), args, kwargs)
+
+
+def _run(
+    layer: Any,
+    wiring: LayerWiring,
+    plan: Plan | None,
+    weights: list[Any] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Tensor:
+    x = args[0]
     normed, next_norm = _take_over(layer, x, layer._modules[wiring.first.norm])
     if plan is None or weights is None:
         x, next_normed = _tail_by_calls(layer, wiring, x, attend(layer, wiring, normed, args[1:], kwargs), next_norm)
@@ -106,7 +130,7 @@ def _next_norms(layers: nn.Module) -> dict[nn.Module, nn.Module] | None:
     for layer in layers._modules.values():
         if layer is None or (wiring := wiring_of(layer, forward)) is None or has_foreign_hooks(layer):
             return None
-        if layer.training and getattr(layer, "gradient_checkpointing", False):
+        if layer.training and getattr(layer, CHECKPOINTING, False):
             return None
         norms.append((layer, layer._modules[wiring.first.norm]))
     return {layer: norm for (layer, _), (_, norm) in pairwise(norms)}  # type: ignore[misc]
