@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 NATIVE := $(shell find csrc tests -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu')
-LONG_INTERPRETED := $(foreach op,attention routed,'tests/gpu/test_interpreter.py::test_gpu_kernels_without_a_gpu[tests/ops/test_$(op).py]')
+# On the oldest stack, the tests that take long are left to test-all.
+OLDEST_TESTS := tests/gpu tests/ops tests/hf -m 'not slow and not download'
+OLDEST_NEVER := compile_adds or other_chips or test_safety
+OLDEST_LONG := test_interpreter or test_simulated_runtime or in_flight or levels_off or test_bench or test_tuning \
+  or test_distill or test_distributed or test_every_model or test_serve
 LLAMA_CPP := build/llama-cpp-python
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
@@ -38,7 +42,7 @@ test: .venv/installed-dev
 
 # The longest tests come first, so that both processes end together.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python $(PYTEST) tests/gpu tests/ops tests/hf -m 'not slow and not download' -k 'not compile_adds and not other_chips and not test_safety' $(addprefix --deselect=,$(LONG_INTERPRETED))
+	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) -k 'not ($(OLDEST_NEVER) or $(OLDEST_LONG))'
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/python -m pytest -q tests/vllm
@@ -46,7 +50,7 @@ test-vllm: .venv-vllm/installed
 # One process, since these take much memory.
 test-all: test test-oldest test-vllm
 	$(BIN)/python -m pytest -q -m slow
-	.venv-oldest/bin/python $(PYTEST) $(LONG_INTERPRETED)
+	.venv-oldest/bin/python $(PYTEST) $(OLDEST_TESTS) -k 'not ($(OLDEST_NEVER)) and ($(OLDEST_LONG))'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
