@@ -43,20 +43,13 @@ STUDENTS = {
 }
 
 
-def teaching() -> dict[str, Any]:
-    """What the tower and the original's answers cost. It starts from an empty cache, which the rest then share."""
+def tower() -> dict[str, Any]:
+    """What the tower costs on the target's pictures. It starts from an empty cache, which the rest then share."""
     shutil.rmtree(tasks.CACHE, ignore_errors=True)
-    teacher, questions = tasks.teacher(), tasks.training_questions()
+    teacher, questions = tasks.teacher(), [each for task in tasks.SEEN for each in tasks.questions("large")[task]]
     start = time.process_time()
     teacher.require(questions)
-    read = time.process_time()
-    teacher.teach(questions)
-    return {
-        "pictures": len({question.media for question in questions}),
-        "questions": len(questions),
-        "tower_seconds": read - start,
-        "answer_seconds": time.process_time() - read,
-    }
+    return {"pictures": len(questions), "seconds": time.process_time() - start}
 
 
 def original() -> dict[str, Any]:

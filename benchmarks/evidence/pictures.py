@@ -27,6 +27,7 @@ FONTS = (
 )
 NEEDS = (STAMPS, DICTIONARY, *(FONT_FOLDER / font for font in FONTS))
 TOPICS = ("animals", "clothes", "food", "hobbies", "household", "medical", "plants", "sports", "town", "vehicles")
+MORE_TOPICS = ("cartoon", "military", "people", "seasonal", "space")
 SHORT_CAPTION = re.compile(r"An? (?:[\w-]+ ){0,2}([a-z]{3,})[.!]")
 INKS = ("black", "red", "green", "blue", "purple", "orange")
 SIDE = 512
@@ -38,7 +39,9 @@ class Size:
     pages: int
 
 
-SIZES = {"test": Size(80, 60), "validation": Size(24, 32), "train": Size(160, 280)}
+SIZES = {"test": Size(80, 60), "validation": Size(24, 60), "train": Size(160, 280)}
+LARGE = Size(280, 300)  # a second training set, with more objects and fuller pages
+WORDS_A_PAGE = {"test": range(1, 4), "validation": range(1, 4), "train": range(1, 6), "large": range(3, 8)}
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,17 @@ class Picture:
     ink: str | None = None
 
 
+def _captioned(topics: Collection[str]) -> Iterator[tuple[str, Path]]:
+    for path in sorted(path for topic in topics for path in (STAMPS / topic).rglob("*.png")):
+        if (caption := path.with_suffix(".txt")).exists():
+            yield caption.read_text("utf-8").splitlines()[0].strip(), path
+
+
 def stamps_by_split() -> dict[str, list[tuple[str, Path]]]:
     """Each split's stamps with their names. A name is its caption's last word, and all its stamps go to one split."""
     by_name = defaultdict(list)
-    for path in sorted(path for topic in TOPICS for path in (STAMPS / topic).rglob("*.png")):
-        caption = path.with_suffix(".txt")
-        if caption.exists() and (match := SHORT_CAPTION.fullmatch(caption.read_text("utf-8").splitlines()[0].strip())):
+    for caption, path in _captioned(TOPICS):
+        if match := SHORT_CAPTION.fullmatch(caption):
             by_name[match[1]].append(path)
     names = sorted(by_name)
     random.Random("names").shuffle(names)
@@ -66,6 +74,20 @@ def stamps_by_split() -> dict[str, list[tuple[str, Path]]]:
             stamps += [(name, path) for path in by_name[name]]
         splits[split] = stamps[: size.objects]
     return splits
+
+
+def large_stamps() -> list[tuple[str, Path]]:
+    """The training split's, then others whose caption and file name hold no held-out name. Captions name those."""
+    splits = stamps_by_split()
+    held_out = {name + ending for name, _ in splits["test"] + splits["validation"] for ending in ("", "s", "es")}
+    used = {path for stamps in splits.values() for _, path in stamps}
+    others = [
+        (caption, path)
+        for caption, path in _captioned(TOPICS + MORE_TOPICS)
+        if path not in used and held_out.isdisjoint(re.findall("[a-z]+", f"{caption} {path.stem}".lower()))
+    ]
+    random.Random("others").shuffle(others)
+    return (splits["train"] + others)[: LARGE.objects]
 
 
 def words_by_split(vocabulary: Collection[str]) -> dict[str, list[str]]:
@@ -99,7 +121,7 @@ def paste_stamp(image: Image.Image, path: Path, rng: random.Random) -> None:
 
 def write_lines(image: Image.Image, words: tuple[str, ...], ink: str, rng: random.Random) -> None:
     """One word a line, 28 to 64 pixels high, anywhere in the picture."""
-    height = rng.randint(28, 64)
+    height = rng.randint(28, min(64, 330 // len(words)))
     font = ImageFont.truetype(FONT_FOLDER / rng.choice(FONTS), height)
     pitch = round(height * rng.uniform(1.2, 1.5))
     left = rng.randint(8, max(8, SIDE - 8 - round(max(map(font.getlength, words)))))
@@ -109,16 +131,17 @@ def write_lines(image: Image.Image, words: tuple[str, ...], ink: str, rng: rando
 
 
 def draw(split: str, vocabulary: Collection[str]) -> Iterator[Picture]:
-    """The split's objects, then its pages. Held-out pages have one to three words, and training pages one to five."""
-    for index, (name, path) in enumerate(stamps_by_split()[split]):
+    """The objects and then the pages of a split, or of "large", which has the training split's words."""
+    is_large, counts = split == "large", WORDS_A_PAGE[split]
+    for index, (name, path) in enumerate(large_stamps() if is_large else stamps_by_split()[split]):
         rng = random.Random(f"{split} object {index}")
         image = blank(rng)
         paste_stamp(image, path, rng)
         yield Picture(image, name=name)
-    unused = iter(words_by_split(vocabulary)[split])
-    for index in range(SIZES[split].pages):
+    unused = iter(words_by_split(vocabulary)["train" if is_large else split])
+    for index in range((LARGE if is_large else SIZES[split]).pages):
         rng = random.Random(f"{split} page {index}")
-        words = tuple(next(unused) for _ in range(1 + index % (5 if split == "train" else 3)))
+        words = tuple(next(unused) for _ in range(counts[index % len(counts)]))
         image, ink = blank(rng), rng.choice(INKS)
         write_lines(image, words, ink, rng)
         yield Picture(image, words=words, ink=ink)
