@@ -41,7 +41,7 @@ class Size:
 
 SIZES = {"test": Size(80, 60), "validation": Size(24, 60), "train": Size(160, 280)}
 LARGE = Size(280, 300)  # a second training set, with more objects and fuller pages
-WORDS_A_PAGE = {"test": range(1, 4), "validation": range(1, 4), "train": range(1, 6), "large": range(3, 8)}
+WORDS_A_PAGE = {"test": range(1, 4), "validation": range(1, 4), "train": range(1, 6), "large": range(1, 8)}
 
 
 @dataclass(frozen=True)
