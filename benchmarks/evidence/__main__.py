@@ -6,17 +6,17 @@ from functools import partial
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.evidence import merging, pictures, regions, speed
+from benchmarks.evidence import merging, pictures, regions, speed, target
 
 
 def experiments(seeds: int) -> dict[str, Callable[[], dict[str, Any]]]:
     """By the name of their result."""
-    found = {"tower": merging.tower, "original": merging.original}
+    found = {"tower": target.tower, "original": target.original}
     found |= {f"speed {name}": partial(speed.run, name) for name in speed.MODELS}
     for name in ("window 1 x 2", "window 2", "window 4", "half-size image"):
         found[f"untrained {name}"] = partial(merging.untrained, name)
     for seed in range(seeds):
-        found[f"target.{seed}"] = partial(merging.target, seed)
+        found[f"target.{seed}"] = partial(target.run, seed)
         found |= {f"{name}.{seed}": partial(merging.ablation, name, seed) for name in merging.STUDENTS}
         for share in regions.WINDOWS:
             found[f"{share} no CLS.{seed}"] = partial(regions.run, share, False, seed)

@@ -1,6 +1,5 @@
 """The merger and the experts: students of SmolVLM-256M, trained by the code of `mmkernels distill`."""
 
-import shutil
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -13,8 +12,7 @@ import mmkernels
 from benchmarks.evidence import tasks
 from mmkernels.training.distill import Answerer, fit
 
-FULL_STEPS, SHORT_STEPS, BATCH = 500, 60, 4
-FIVE_VIEW_PICTURES = 9  # of each task
+STEPS, BATCH = 60, 4
 WINDOWS = {"1 x 2": (1, 2), "2": 2, "4": 4}
 WINDOW_2 = {"merge_window": 2, "visual_experts": True}
 PASSAGES, PASSAGE_TOKENS = 16, 64
@@ -43,32 +41,14 @@ STUDENTS = {
 }
 
 
-def tower() -> dict[str, Any]:
-    """What the tower costs on the target's pictures. It starts from an empty cache, which the rest then share."""
-    shutil.rmtree(tasks.CACHE, ignore_errors=True)
-    teacher, questions = tasks.teacher(), [each for task in tasks.SEEN for each in tasks.questions("large")[task]]
-    start = time.process_time()
-    teacher.require(questions)
-    return {"pictures": len(questions), "seconds": time.process_time() - start}
-
-
-def original() -> dict[str, Any]:
-    return _every_question(tasks.teacher())
-
-
 def untrained(name: str) -> dict[str, Any]:
     return {"test": tasks.ask(STUDENTS[name].build())}
-
-
-def target(seed: int) -> dict[str, Any]:
-    student = STUDENTS["window 2"].build()
-    return _train(student, FULL_STEPS, seed) | _every_question(student)
 
 
 def ablation(name: str, seed: int) -> dict[str, Any]:
     kind = STUDENTS[name]
     student = kind.build()
-    result = _train(student, SHORT_STEPS, seed) | {"test": tasks.ask(student)}
+    result = _train(student, seed) | {"test": tasks.ask(student)}
     if kind.reads_text:
         result["text"] = _text_against_original(student)
     for window in kind.also_at if seed == 0 else ():
@@ -77,21 +57,13 @@ def ablation(name: str, seed: int) -> dict[str, Any]:
     return result
 
 
-def _train(student: Answerer, steps: int, seed: int) -> dict[str, Any]:
-    questions = tasks.training_questions()[: steps * BATCH]
+def _train(student: Answerer, seed: int) -> dict[str, Any]:
+    questions = tasks.training_questions()[: STEPS * BATCH]
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         settings = {"save_strategy": "no", "disable_tqdm": True}
-        fit(student, tasks.teacher(), questions, folder, steps=steps, batch_size=BATCH, seed=seed, trainer=settings)
-    return {"steps": steps, "batch": BATCH, "seconds": time.process_time() - start}
-
-
-def _every_question(model: Answerer) -> dict[str, tasks.Answers]:
-    return {
-        "validation": tasks.ask(model, split="validation"),
-        "test": tasks.ask(model, tuple(tasks.PROMPTS)),
-        "five views": tasks.ask(model.with_processor(tasks.processor(tiles=2)), most=FIVE_VIEW_PICTURES),
-    }
+        fit(student, tasks.teacher(), questions, folder, steps=STEPS, batch_size=BATCH, seed=seed, trainer=settings)
+    return {"steps": STEPS, "batch": BATCH, "seconds": time.process_time() - start}
 
 
 @torch.no_grad()
