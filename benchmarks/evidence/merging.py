@@ -62,7 +62,8 @@ def _train(student: Answerer, seed: int) -> dict[str, Any]:
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         settings = {"save_strategy": "no", "disable_tqdm": True}
-        fit(student, tasks.teacher(), questions, folder, steps=STEPS, batch_size=BATCH, seed=seed, trainer=settings)
+        options = {"steps": STEPS, "batch_size": BATCH, "seed": seed, "trainer": settings}
+        fit(student, tasks.teacher(), questions, folder, shift=False, whiten=False, **options)
     return {"steps": STEPS, "batch": BATCH, "seconds": time.process_time() - start}
 
 

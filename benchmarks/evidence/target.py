@@ -20,7 +20,7 @@ from mmkernels.training.distill.run import distill
 from mmkernels.training.distill.settings import Distillation
 from mmkernels.training.folder import DATA_CACHE
 
-STEPS = 1000
+STEPS = 850
 FIVE_VIEW_PICTURES = 9  # of each task
 ONE_VIEW = {"do_image_splitting": False, "size": {"longest_edge": pictures.SIDE}}
 
@@ -67,7 +67,7 @@ def run(seed: int) -> dict[str, Any]:
         seconds = time.process_time() - start
         student = Answerer(*mmkernels.from_pretrained(output, dtype=torch.float32), teacher.setup)
         cost = {"questions": len(records), "steps": STEPS, "batch": settings.batch_size, "seconds": seconds}
-        return cost | _every_question(student)
+        return cost | _every_question(student.with_processor(tasks.processor()))
 
 
 def _every_question(model: Answerer) -> dict[str, tasks.Answers]:

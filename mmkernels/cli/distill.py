@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", **count, help="default: 500, or fewer for little data")
     add("--learning-rate", type=float, metavar="RATE", help="default: it follows the model's width")
     add("--max-new-tokens", **count, help="of each answer; default: 32")
+    add("--shift", action=argparse.BooleanOptionalAction, help="move patches a little in training; default: on")
     add("--holdout", type=float, metavar="SHARE", help="of the images, for the table; default: 0.1")
     add("--eval-data", metavar="PATH", help="held-out images or records, in place of --holdout")
     add("--eval-questions", **count, help="the most that the table is made from; default: 64")

@@ -109,7 +109,7 @@ def _run(
     PartialState().print(summary, flush=True)
 
     table = on_main(lambda: _first_rows(teacher, student, held_out))
-    chosen = {name: getattr(settings, name) for name in ("batch_size", "learning_rate", "seed", "trainer")}
+    chosen = {name: getattr(settings, name) for name in ("batch_size", "learning_rate", "shift", "seed", "trainer")}
     fit(student, teacher, training, run.stage_folders[0], steps=plan.steps, log_file=run.folder / LOG, **chosen)
 
     def conclude() -> Table:

@@ -33,6 +33,7 @@ class _Record(Recipe):
     batch_size: int = 0
     max_new_tokens: int = 0
     eval_questions: int = 0
+    no_shift: bool | None = None  # None by default, as in a folder that lacks it
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Distillation:
     trainer: dict[str, Any] = field(default_factory=dict)  # fields of transformers' TrainingArguments
     frames: int = Recipe.frames
     seed: int = 0
+    shift: bool = True  # move an image's stored patches a little each time that it is trained on
 
     def __post_init__(self) -> None:
         for name in ("model", "data", "eval_data", "media_root"):
@@ -88,5 +90,6 @@ class Distillation:
         stage = Stage(STAGE, list(VISUAL_PARTS), self.learning_rate or 1.0, steps=self.steps or Stage.steps)
         names = ("data", "eval_data", "media_root", "ignore_keys", "processor", "trainer", "frames", "seed")
         values = {name: getattr(self, name) for name in (*names, *_OWN_SETTINGS)}
+        values["no_shift"] = None if self.shift else True
         holdout = 0 if self.eval_data else self.holdout
         return _Record([stage], start=self.model, patch=self.options, holdout=holdout, **values)

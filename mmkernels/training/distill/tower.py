@@ -5,6 +5,7 @@ and stitches. The same record therefore serves the teacher, and a student at any
 """
 
 import inspect
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -114,11 +115,37 @@ def _replayed(model: PreTrainedModel, parts: Mapping[str, Any]) -> _TowerOutput:
     return output
 
 
+def shifted(model: PreTrainedModel, record: Record, rng: random.Random) -> Record:
+    """The record with its patches rolled by up to half a merged token each way, so that other patches share a window.
+
+    Views of any size are packed in a way of their family's own, and stay as they are.
+    """
+    family = family_in(model)
+    if isinstance(family, VaryingGrids):
+        return record
+    grid, merged = family.patch_grid(), family.merger.merged_grid(family.grid())
+    reaches = [patches // tokens // 2 for patches, tokens in zip(grid, merged, strict=True)]
+    offsets = [rng.randint(-reach, reach) for reach in reaches]
+
+    def roll(states: Tensor) -> Tensor:  # [views, a CLS or the like and then the patches, width]
+        leading, patches = states.tensor_split([-grid[0] * grid[1]], dim=1)
+        return torch.cat((leading, patches.unflatten(1, grid).roll(offsets, (1, 2)).flatten(1, 2)), dim=1)
+
+    return record | {"output": _map_tensors(roll, record["output"])}
+
+
 def stand_in_inputs(model: PreTrainedModel, records: Sequence[Record]) -> dict[str, Tensor]:
     """What a forward under `replaying` takes for the images: their sizes, and a token of their pixels."""
     sizes = [name for name in records[0]["arguments"] if "pixel" not in name]
     inputs = {name: torch.cat([torch.as_tensor(each["arguments"][name]) for each in records]) for name in sizes}
     return inputs | {family_in(model).inputs["image"]: torch.zeros(len(records), 1)}
+
+
+def encode(model: PreTrainedModel, record: Record) -> Any:
+    """What get_image_features gives for the recorded images."""
+    base, record = model.base_model, to_model(model, record)
+    with _overridden(family_in(model).tower(base), "forward", _replay_tower, model, record["output"]):
+        return run_in(Call(), base.get_image_features, **record["arguments"], return_dict=True)
 
 
 @contextmanager
@@ -127,10 +154,7 @@ def replaying(model: PreTrainedModel, records: Sequence[Record]) -> Iterator[Non
     if not records:
         yield
         return
-    base, outputs = model.base_model, []
-    for each in to_model(model, records):
-        with _overridden(family_in(model).tower(base), "forward", _replay_tower, model, each["output"]):
-            outputs.append(run_in(Call(), base.get_image_features, **each["arguments"], return_dict=True))
+    base, outputs = model.base_model, [encode(model, record) for record in records]
     joined = _TowerOutput()
     joined.pooler_output = _join([output.pooler_output for output in outputs])
     layers = zip(*[output.deepstack_features or () for output in outputs], strict=True)

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from mmkernels.hf.core.overrides import override
 from mmkernels.training.arguments import stage_arguments
+from mmkernels.training.distill import tower, whitening
 from mmkernels.training.distill.answerer import Answerer, split_videos
 from mmkernels.training.distill.loss import Lesson, divergence
 from mmkernels.training.distill.questions import Question
@@ -90,15 +91,27 @@ def lesson_order(lengths: Sequence[int], batches: int, batch_size: int, seed: in
 
 
 class _Lessons:
-    """The trainer's collator."""
+    """The trainer's collator. A draw has its own seed, so its shift is the same on any rank and after resuming."""
 
-    def __init__(self, student: Answerer, teacher: Teacher) -> None:
-        self.student, self.teacher = student, teacher
+    def __init__(self, student: Answerer, teacher: Teacher, shift: bool) -> None:
+        self.student, self.teacher, self.shift = student, teacher, shift
 
-    def __call__(self, questions: Sequence[Question]) -> dict[str, list[Lesson]]:
-        images, videos = split_videos(questions)
+    def __call__(self, draws: Sequence[tuple[Question, str]]) -> dict[str, list[Lesson]]:
+        images, videos = split_videos([question for question, _ in draws])
         groups = [group for group in (images, *videos) if group]
-        return {"lessons": [Lesson.of(self.student, group, list(map(self.teacher.reply, group))) for group in groups]}
+        lessons = [Lesson.of(self.student, group, list(map(self.teacher.reply, group))) for group in groups]
+        if self.shift and (records := lessons[0].batch.records):
+            rngs = [random.Random(seed) for question, seed in draws if not question.sample.videos]
+            records[:] = [tower.shifted(self.student.model, *pair) for pair in zip(records, rngs, strict=True)]
+        return {"lessons": lessons}
+
+
+def _some_records(student: Answerer, questions: Sequence[Question], shift: bool) -> Iterator[tower.Record]:
+    """Images from all over the data, as training shows them; none if the tower's output isn't kept."""
+    keys = [] if student.reruns_tower else list(dict.fromkeys(each.media_key for each in split_videos(questions)[0]))
+    rng = random.Random(0)
+    for key in rng.sample(keys, min(len(keys), whitening.IMAGES)):
+        yield tower.shifted(student.model, student.records[key], rng) if shift else student.records[key]
 
 
 def _forward(
@@ -155,6 +168,8 @@ def fit(
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     learning_rate: float | None = None,
+    shift: bool = True,
+    whiten: bool = True,
     seed: int = 0,
     trainer: dict[str, Any] | None = None,
     log_file: Path | None = None,
@@ -169,7 +184,9 @@ def fit(
         steps: Of the optimizer.
         batch_size: Questions a step on each device.
         learning_rate: The peak; by default 4e-4, and less for a language model that is wider than 576.
-        seed: Of the order of the questions.
+        shift: Move the stored patches of an image a little each time that the student sees it.
+        whiten: Slow the projector's learning along the strongest directions of its input.
+        seed: Of the order of the questions, and of the shifts.
         trainer: Fields of transformers' TrainingArguments.
         log_file: By default log.jsonl in the folder.
     """
@@ -186,6 +203,7 @@ def fit(
     lengths = [student.length(question) + len(teacher.reply(question).tokens) for question in questions]
     batches = steps * arguments.gradient_accumulation_steps * arguments.world_size
     order = lesson_order(lengths, batches, arguments.per_device_train_batch_size, seed)
+    whiteners = whitening.whiteners(student.model, _some_records(student, questions, shift)) if whiten else {}
 
     folder.mkdir(parents=True, exist_ok=True)
     with _master_weights(student.model):
@@ -196,10 +214,11 @@ def fit(
             log_file or folder / LOG,
             model=model,
             args=arguments,
-            train_dataset=[questions[index] for index in order],
-            data_collator=_Lessons(student, teacher),
+            train_dataset=[(questions[index], f"{seed} {draw}") for draw, index in enumerate(order)],
+            data_collator=_Lessons(student, teacher, shift),
         )
         saved = checkpoints(folder)
-        stage_trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+        with whitening.whitened(stage_trainer.create_optimizer(), whiteners):
+            stage_trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
         stage_trainer.check_weights()
         stage_trainer.accelerator.free_memory()
