@@ -145,6 +145,10 @@ def test_a_resumed_run_gives_the_same_model_and_reads_no_image_again(distill):
     assert "Accuracy" not in printed
     assert distill(stop_after=3)[0] == 130
     assert "differs in seed" in distill("--seed", "1")[1]
+    assert "differs in no_shift" in distill("--no-shift")[1]
+    recipe = json.loads((OUT / "recipe.json").read_text())
+    del recipe["no_shift"]  # as in a folder from before that option
+    (OUT / "recipe.json").write_text(json.dumps(recipe))
     changed = Path(held_out(Path("whole"))["questions"][0]["source"])
     contents = changed.read_bytes()
     picture(seed=9).save(changed)

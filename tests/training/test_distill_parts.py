@@ -1,5 +1,8 @@
 """The stored tower outputs and answers stand exactly for the models that made them."""
 
+import random
+from itertools import product
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,10 +10,11 @@ from safetensors.torch import load_file
 import mmkernels
 from mmkernels.hf.core.state import family_in
 from mmkernels.hf.speed import loss as labelled_loss
-from mmkernels.training.distill import Question, Teacher, fit
+from mmkernels.training.distill import Question, Teacher, fit, tower
 from mmkernels.training.distill.loss import Lesson, answer_states, divergence
 from mmkernels.training.distill.questions import media_digests, with_prompt
 from mmkernels.training.distill.trainer import lesson_order, trained_weights
+from mmkernels.training.distill.whitening import Whitener, whitened
 from mmkernels.training.records import Sample
 from tests.support.models import (
     QWEN,
@@ -52,8 +56,8 @@ def generated(model, processor, size, prompt):
 
 def count_tower_runs(model):
     runs = []
-    tower = family_in(model).tower(model.base_model)
-    first_layer = next(module for module in tower.modules() if isinstance(module, torch.nn.ModuleList))[0]
+    modules = family_in(model).tower(model.base_model).modules()
+    first_layer = next(module for module in modules if isinstance(module, torch.nn.ModuleList))[0]
     first_layer.register_forward_hook(lambda *_: runs.append(1))
     return runs
 
@@ -164,3 +168,56 @@ def test_the_order_uses_questions_evenly_and_pads_little():
     longest = sum(max(lengths[index] for index in order[start : start + 8]) for start in range(0, len(order), 8))
     assert longest * 8 < 1.3 * 3 * sum(lengths)  # in a random order, about 1.8
     assert order != lesson_order(lengths, 24, 8, seed=1)
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3"])
+def test_a_shift_rolls_the_patches_by_up_to_half_a_merged_token(family, questions, tmp_path):
+    student = teacher_of(family, tmp_path).student(merge_window=2)
+    student.require(questions[:1])
+    record, (rows, cols) = student.records[questions[0].media_key], student.family.patch_grid()
+    reach = rows // student.family.grid()[0]
+
+    def states(record):
+        output = record["output"]
+        return next(
+            each for each in (*(output["hidden_states"] or ()), output["last_hidden_state"]) if each is not None
+        )
+
+    before, count = states(record), rows * cols
+    patches = before[:, -count:].unflatten(1, (rows, cols))
+    rolls = [patches.roll(by, (1, 2)).flatten(1, 2) for by in product(range(-reach, reach + 1), repeat=2)]
+    wanted = {torch.cat((before[:, :-count], roll), 1).numpy().tobytes() for roll in rolls}
+    shifts = (tower.shifted(student.model, record, random.Random(seed)) for seed in range(300))
+    assert len(wanted) > 1
+    assert {states(each).numpy().tobytes() for each in shifts} == wanted
+
+
+def test_a_whitener_levels_the_strongest_directions_and_keeps_the_rest():
+    strengths = torch.tensor([40.0, 20, 10, 4] + [0.1] * 28)
+    inputs = torch.linalg.qr(torch.randn(64, 32))[0] * strengths
+    torch.testing.assert_close(Whitener.of(inputs)(inputs).norm(dim=0), strengths.clamp(max=4), rtol=1e-2, atol=0)
+    assert torch.equal(Whitener.of(torch.zeros(64, 32))(inputs), inputs)
+
+
+def test_whitened_steps_are_those_of_a_layer_that_reads_whitened_inputs():
+    inputs, targets = torch.randn(64, 32).double() + 3, torch.randn(64, 5).double()
+    whitener, start = Whitener.of(inputs), torch.randn(5, 32).double()
+    weight, change = start.clone().requires_grad_(), torch.zeros_like(start).requires_grad_()
+    optimizer = torch.optim.Adam([weight, change], lr=0.1)
+    with whitened(optimizer, {weight: whitener}):
+        for _ in range(3):
+            for outputs in (inputs @ weight.T, inputs @ start.T + whitener(inputs) @ change.T):
+                (outputs - targets).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert change.abs().min() > 0
+    torch.testing.assert_close(weight, start + whitener(change))
+
+
+def test_shifting_and_whitening_each_reach_the_training(questions, tmp_path):
+    teacher, results = teacher_of("idefics3", tmp_path), set()
+    for run, options in enumerate(({}, {}, {"shift": False}, {"whiten": False})):
+        student = teacher.student(merge_window=2)
+        fit(student, teacher, questions, tmp_path / str(run), steps=1, trainer=CPU, **options)
+        results.add((tmp_path / f"{run}/checkpoint-1/trained.safetensors").read_bytes())
+    assert len(results) == 3

@@ -123,8 +123,9 @@ def shifted(model: PreTrainedModel, record: Record, rng: random.Random) -> Recor
     family = family_in(model)
     if isinstance(family, VaryingGrids):
         return record
-    grid, merged = family.patch_grid(), family.merger.merged_grid(family.grid())
-    reaches = [patches // tokens // 2 for patches, tokens in zip(grid, merged, strict=True)]
+    grid = family.patch_grid()
+    sides = zip(grid, family.grid(), family.merger.window, strict=True)
+    reaches = [patches // tokens * window // 2 for patches, tokens, window in sides]
     offsets = [rng.randint(-reach, reach) for reach in reaches]
 
     def roll(states: Tensor) -> Tensor:  # [views, a CLS or the like and then the patches, width]

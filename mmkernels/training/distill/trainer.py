@@ -203,6 +203,7 @@ def fit(
     lengths = [student.length(question) + len(teacher.reply(question).tokens) for question in questions]
     batches = steps * arguments.gradient_accumulation_steps * arguments.world_size
     order = lesson_order(lengths, batches, arguments.per_device_train_batch_size, seed)
+    uses = [count() for _ in questions]
     whiteners = whitening.whiteners(student.model, _some_records(student, questions, shift)) if whiten else {}
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -214,7 +215,7 @@ def fit(
             log_file or folder / LOG,
             model=model,
             args=arguments,
-            train_dataset=[(questions[index], f"{seed} {draw}") for draw, index in enumerate(order)],
+            train_dataset=[(questions[index], f"{seed} {index} {next(uses[index])}") for index in order],
             data_collator=_Lessons(student, teacher, shift),
         )
         saved = checkpoints(folder)

@@ -32,6 +32,7 @@ class Whitener(NamedTuple):
     def of(cls, inputs: Tensor) -> "Whitener":
         """For a layer that reads rows like these."""
         count = max(min(_MOST_DIRECTIONS, min(inputs.shape) // _SPARE), 1)
+        inputs = (inputs / inputs.abs().max()).nan_to_num()  # values that aren't finite are for the trainer to report
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # a resumed run must find the same
             _, strengths, directions = torch.svd_lowrank(inputs, q=count, niter=1)
