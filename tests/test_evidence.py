@@ -43,3 +43,5 @@ def test_the_splits_share_no_name_picture_or_word():
     stems = [{word[:4] for word in words[split]} for split in pictures.SIZES]
     for first, second in (*itertools.combinations(marks, 2), *itertools.combinations(stems, 2)):
         assert first and second and first.isdisjoint(second)
+    large = {mark for name, path in pictures.large_stamps() for mark in (name, path.read_bytes())}
+    assert all(large.isdisjoint(held) for split, held in zip(stamps, marks, strict=True) if split != "train")
