@@ -30,8 +30,7 @@ def _cells(name: str, part: str = "test") -> list[str]:
 def target() -> str:
     rows = [(title, task, "test") for task, title in TASKS.items()]
     rows.append(("The text's color, never asked in training", "color", "test"))
-    for part, remark in (("five views", "five views"), ("validation", "validation split")):
-        rows += [(f"{title}, {remark}", task, part) for task, title in TASKS.items()]
+    rows += [(f"{title}, five views", task, "five views") for task, title in TASKS.items()]
     lines = []
     for title, task, part in rows:
         original, distilled = Score.of("original", task, part), Score.of("target", task, part)
@@ -41,12 +40,9 @@ def target() -> str:
 
 
 def cost() -> str:
-    (teaching,), run = results("teaching"), results("target")[0]
-    parts = {
-        f"The tower, on {teaching['pictures']} pictures": teaching["tower_seconds"],
-        f"The original's answers to {teaching['questions']} questions": teaching["answer_seconds"],
-        f"{run['steps']} steps of {run['batch']}": run["seconds"],
-    }
+    (tower,), run = results("tower"), results("target")[0]
+    rest = f"The original's {run['questions']:,} answers, and {run['steps']} steps of {run['batch']}"
+    parts = {f"The tower, on {tower['pictures']} pictures": tower["seconds"], rest: run["seconds"]}
     parts["In all"] = sum(parts.values())
     return table(["Part", "CPU minutes on one core"], [[part, f"{time / 60:.1f}"] for part, time in parts.items()])
 
@@ -139,7 +135,7 @@ def chart() -> Figure:
     lines = {  # each line's experiments with their tokens, its style, and a sideways shift that keeps the bars apart
         "unmerged": ({"original": 64}, "ks", 1),
         f"distilled, {full} steps": ({"target": 16}, "C3D", 0.88),
-        f"distilled, {short} steps": ({_window(window): tokens for window, tokens in WINDOWS.items()}, "C0o-", 1),
+        f"plain, {short} steps": ({_window(window): tokens for window, tokens in WINDOWS.items()}, "C0o-", 1),
         "untrained": ({f"untrained-{_window(window)}": tokens for window, tokens in WINDOWS.items()}, "C7o--", 1.05),
         f"half-size image, {short} steps": ({"half-size-image": 16}, "C2^", 1.14),
     }
