@@ -67,7 +67,8 @@ def run(seed: int) -> dict[str, Any]:
         start = time.process_time()
         distill(settings, output)
         seconds = time.process_time() - start
-        student = Answerer(*mmkernels.from_pretrained(output, dtype=torch.float32), teacher.setup)
+        model, processor = mmkernels.from_pretrained(output, dtype=torch.float32)
+        student = Answerer(model.requires_grad_(False), processor, teacher.setup)  # frozen, so it shares the cache
         cost = {"questions": len(records), "steps": STEPS, "batch": settings.batch_size, "seconds": seconds}
         return cost | _every_question(student.with_processor(tasks.processor()))
 
