@@ -20,14 +20,13 @@ from mmkernels.training.distill.run import distill
 from mmkernels.training.distill.settings import Distillation
 from mmkernels.training.folder import DATA_CACHE
 
-STEPS, MAX_NEW_TOKENS = 480, 16
-STRIDE = 2  # through the large set; all of it, with 850 steps, takes about the hour that the target allows
+STEPS, MAX_NEW_TOKENS = 850, 16  # with the tower's work, about the hour of one core that the target allows
 FIVE_VIEW_PICTURES = 9  # of each task
 ONE_VIEW = {"do_image_splitting": False, "size": {"longest_edge": pictures.SIDE}}
 
 
 def _pictures() -> list[Question]:
-    return [question for task in tasks.SEEN for question in tasks.questions("large")[task][::STRIDE]]
+    return [question for task in tasks.SEEN for question in tasks.questions("large")[task]]
 
 
 def tower() -> dict[str, Any]:
