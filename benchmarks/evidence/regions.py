@@ -1,4 +1,4 @@
-"""The prompt CLS against none, where the question picks the region: what color is one side of the picture?
+"""The prompt CLS against none, where the question picks the region: a box or a digit.
 
 The gradient passes through the tower, so the pictures are small. The original can't do the task at that size, so both
 sides learn from labels, through the code of `mmkernels train`.
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 import mmkernels
@@ -22,22 +22,23 @@ from mmkernels.training.recipe import Recipe, Stage
 from mmkernels.training.run import train
 
 PIXELS = 128  # a side, which the model reads as 2 x 2 tokens
-STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 60
-WINDOWS = {"half": [1, 2], "quarter": [2, 2]}
-SIDES = ("left", "right")
+STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 80
+WINDOWS = {"half": [1, 2], "quarter": [2, 2]}  # the first leaves a token for each region, and the second mixes them
+DIGITS = {"2": "two", "3": "three", "4": "four", "5": "five", "6": "six", "7": "seven"}
 
 
 def draw(name: str) -> tuple[Image.Image, str, str]:
-    """Two boxes of different colors, a question about one, and its answer. They follow from `name`."""
+    """A box above or below a digit, a question about one of them, and its answer. They follow from `name`."""
     rng = random.Random(name)
     image, half = Image.new("RGB", (PIXELS, PIXELS), "white"), PIXELS // 2
-    colors = dict(zip(SIDES, rng.sample(pictures.INKS, len(SIDES)), strict=True))
-    for column, side in enumerate(SIDES):
-        left, top, right, bottom = (rng.randint(0, half // 5) for _ in range(4))
-        box = (column * half + left, top, (column + 1) * half - right, PIXELS - bottom)
-        ImageDraw.Draw(image).rectangle(box, fill=colors[side])
-    asked = rng.choice(SIDES)
-    return image, f"What color is on the {asked}?", colors[asked]
+    (box_color, digit_color), digit = rng.sample(pictures.INKS, 2), rng.choice(list(DIGITS))
+    box_top, digit_top = rng.sample((0, half), 2)
+    left, top, right, bottom = (rng.randint(2, half // 5) for _ in range(4))
+    pen = ImageDraw.Draw(image)
+    pen.rectangle((left, box_top + top, PIXELS - right, box_top + half - bottom), fill=box_color)
+    font = ImageFont.truetype(pictures.FONT_FOLDER / rng.choice(pictures.FONTS), rng.randint(48, half))
+    pen.text((rng.randint(half // 2, PIXELS - half // 2), digit_top + half // 2), digit, digit_color, font, "mm")
+    return image, *rng.choice((("What color is the box?", box_color), ("Which digit is this?", DIGITS[digit])))
 
 
 def _save_small_model(folder: Path) -> None:
@@ -56,7 +57,7 @@ def _save_records(file: Path, seed: int) -> None:
         for index in range(STEPS * BATCH):
             image, question, answer = draw(f"train {seed} {index}")
             image.save(file.with_name(f"{index}.png"))
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": f"{answer.title()}."}]
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer.title()}]
             print(json.dumps({"image": f"{index}.png", "messages": turns}), file=lines)
 
 
