@@ -1,7 +1,7 @@
 """The prompt CLS against none, where the question picks the region: a box or a digit.
 
-The gradient passes through the tower, so the pictures are small. The original can't do the task at that size, so both
-sides learn from labels, through the code of `mmkernels train`.
+The gradient passes through the tower, so the pictures are small. Both sides learn from labels, through the code of
+`mmkernels train`.
 """
 
 import json
@@ -21,9 +21,9 @@ from mmkernels.training.distill import Question, Teacher
 from mmkernels.training.recipe import Recipe, Stage
 from mmkernels.training.run import train
 
-PIXELS = 128  # a side, which the model reads as 2 x 2 tokens
+PIXELS = 256  # a side, which the model reads as 4 x 4 tokens. At half that it sees next to nothing.
 STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 80
-WINDOWS = {"half": [1, 2], "quarter": [2, 2]}  # the first leaves a token for each region, and the second mixes them
+WINDOWS = {"half": [1, 2], "quarter": [2, 2]}
 DIGITS = {"2": "two", "3": "three", "4": "four", "5": "five", "6": "six", "7": "seven"}
 
 
@@ -42,11 +42,11 @@ def draw(name: str) -> tuple[Image.Image, str, str]:
 
 
 def _save_small_model(folder: Path) -> None:
-    """SmolVLM for views of `PIXELS` pixels, with an even sample of its table of positions."""
+    """SmolVLM for views of `PIXELS` pixels, with a corner of its table of positions. A sample of the whole blinds it."""
     model, _ = mmkernels.from_pretrained(tasks.MODEL, dtype=torch.float32)
     config, embeddings = model.config.vision_config, model.model.vision_model.embeddings
-    patches, stride = config.image_size // config.patch_size, config.image_size // PIXELS
-    table = embeddings.position_embedding.weight.view(patches, patches, -1)[::stride, ::stride]
+    patches, kept = config.image_size // config.patch_size, PIXELS // config.patch_size
+    table = embeddings.position_embedding.weight.view(patches, patches, -1)[:kept, :kept]
     embeddings.position_embedding, config.image_size = nn.Embedding.from_pretrained(table.flatten(0, 1)), PIXELS
     model.save_pretrained(folder)
     tasks.processor(PIXELS).save_pretrained(folder)

@@ -92,9 +92,9 @@ def text() -> str:
 
 def prompt_cls() -> str:
     rows = []
-    for share, tokens in (("half", 2), ("quarter", 1)):
+    for share, tokens in (("half", 8), ("quarter", 4)):
         without, with_cls = (Score.of(f"{share}-{side}-cls", "regions") for side in ("no", "prompt"))
-        rows.append([f"{tokens} of 4", _cell(without), _cell(with_cls), with_cls.minus(without).text("+.2f")])
+        rows.append([f"{tokens} of 16", _cell(without), _cell(with_cls), with_cls.minus(without).text("+.2f")])
     return table(["Tokens", "No CLS", "Prompt CLS", "Difference"], rows)
 
 
