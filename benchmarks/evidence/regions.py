@@ -1,4 +1,4 @@
-"""The prompt CLS against none, where the question picks the region: a box or a digit.
+"""The prompt CLS against none, where the question picks the region: which digit is on one side?
 
 The gradient passes through the tower, so the pictures are small. Both sides learn from labels, through the code of
 `mmkernels train`.
@@ -24,21 +24,21 @@ from mmkernels.training.run import train
 PIXELS = 256  # a side, which the model reads as 4 x 4 tokens. At half that it sees next to nothing.
 STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 80
 WINDOWS = {"half": [1, 2], "quarter": [2, 2]}
+SIDES = ("left", "right")
 DIGITS = {"2": "two", "3": "three", "4": "four", "5": "five", "6": "six", "7": "seven"}
 
 
 def draw(name: str) -> tuple[Image.Image, str, str]:
-    """A box above or below a digit, a question about one of them, and its answer. They follow from `name`."""
+    """Two different digits, a question about one of them, and its answer. They follow from `name`."""
     rng = random.Random(name)
     image, half = Image.new("RGB", (PIXELS, PIXELS), "white"), PIXELS // 2
-    (box_color, digit_color), digit = rng.sample(pictures.INKS, 2), rng.choice(list(DIGITS))
-    box_top, digit_top = rng.sample((0, half), 2)
-    left, top, right, bottom = (rng.randint(2, half // 5) for _ in range(4))
-    pen = ImageDraw.Draw(image)
-    pen.rectangle((left, box_top + top, PIXELS - right, box_top + half - bottom), fill=box_color)
-    font = ImageFont.truetype(pictures.FONT_FOLDER / rng.choice(pictures.FONTS), rng.randint(48, half))
-    pen.text((rng.randint(half // 2, PIXELS - half // 2), digit_top + half // 2), digit, digit_color, font, "mm")
-    return image, *rng.choice((("What color is the box?", box_color), ("Which digit is this?", DIGITS[digit])))
+    digits = dict(zip(SIDES, rng.sample(list(DIGITS), len(SIDES)), strict=True))
+    for column, side in enumerate(SIDES):
+        font = ImageFont.truetype(pictures.FONT_FOLDER / rng.choice(pictures.FONTS), rng.randint(48, half))
+        middle = (column * half + half // 2, rng.randint(half // 2, PIXELS - half // 2))
+        ImageDraw.Draw(image).text(middle, digits[side], rng.choice(pictures.INKS), font, "mm")
+    asked = rng.choice(SIDES)
+    return image, f"Which digit is on the {asked}?", DIGITS[digits[asked]]
 
 
 def _save_small_model(folder: Path) -> None:
