@@ -1,4 +1,4 @@
-"""The prompt CLS against none, where the question picks the region: which digit is on one side?
+"""The prompt CLS against none, where the question picks the region: which digit is in one corner?
 
 The gradient passes through the tower, so the pictures are small. Both sides learn from labels, through the code of
 `mmkernels train`.
@@ -24,21 +24,21 @@ from mmkernels.training.run import train
 PIXELS = 256  # a side, which the model reads as 4 x 4 tokens. At half that it sees next to nothing.
 STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 80
 WINDOWS = {"half": [1, 2], "quarter": [2, 2]}
-SIDES = ("left", "right")
+CORNERS = ("top left", "top right", "bottom left", "bottom right")
 DIGITS = {"2": "two", "3": "three", "4": "four", "5": "five", "6": "six", "7": "seven"}
 
 
 def draw(name: str) -> tuple[Image.Image, str, str]:
-    """Two different digits, a question about one of them, and its answer. They follow from `name`."""
+    """Four different digits, a question about one of them, and its answer. They follow from `name`."""
     rng = random.Random(name)
     image, half = Image.new("RGB", (PIXELS, PIXELS), "white"), PIXELS // 2
-    digits = dict(zip(SIDES, rng.sample(list(DIGITS), len(SIDES)), strict=True))
-    for column, side in enumerate(SIDES):
-        font = ImageFont.truetype(pictures.FONT_FOLDER / rng.choice(pictures.FONTS), rng.randint(48, half))
-        middle = (column * half + half // 2, rng.randint(half // 2, PIXELS - half // 2))
-        ImageDraw.Draw(image).text(middle, digits[side], rng.choice(pictures.INKS), font, "mm")
-    asked = rng.choice(SIDES)
-    return image, f"Which digit is on the {asked}?", DIGITS[digits[asked]]
+    digits = dict(zip(CORNERS, rng.sample(list(DIGITS), len(CORNERS)), strict=True))
+    for index, corner in enumerate(CORNERS):
+        font = ImageFont.truetype(pictures.FONT_FOLDER / rng.choice(pictures.FONTS), rng.randint(32, 64))
+        middle = [place * half + rng.randint(half // 4, 3 * half // 4) for place in (index % 2, index // 2)]
+        ImageDraw.Draw(image).text(middle, digits[corner], rng.choice(pictures.INKS), font, "mm")
+    asked = rng.choice(CORNERS)
+    return image, f"Which digit is at the {asked}?", DIGITS[digits[asked]]
 
 
 def _save_small_model(folder: Path) -> None:
