@@ -1,7 +1,7 @@
-"""The prompt CLS against none, where the question picks the region: what color is one side of the picture?
+"""The prompt CLS against none, where the question picks the region: which digit is in one corner?
 
-The gradient passes through the tower, so the pictures are small. The original can't do the task at that size, so both
-sides learn from labels, through the code of `mmkernels train`.
+The gradient passes through the tower, so the pictures are small. Both sides learn from labels, through the code of
+`mmkernels train`.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 import mmkernels
@@ -21,31 +21,32 @@ from mmkernels.training.distill import Question, Teacher
 from mmkernels.training.recipe import Recipe, Stage
 from mmkernels.training.run import train
 
-PIXELS = 128  # a side, which the model reads as 2 x 2 tokens
-STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 60
+PIXELS = 256  # a side, which the model reads as 4 x 4 tokens. At half that it sees next to nothing.
+STEPS, BATCH, RATE, TEST_PICTURES = 60, 4, 4e-4, 80
 WINDOWS = {"half": [1, 2], "quarter": [2, 2]}
-SIDES = ("left", "right")
+CORNERS = ("top left", "top right", "bottom left", "bottom right")
+DIGITS = {"2": "two", "3": "three", "4": "four", "5": "five", "6": "six", "7": "seven"}
 
 
 def draw(name: str) -> tuple[Image.Image, str, str]:
-    """Two boxes of different colors, a question about one, and its answer. They follow from `name`."""
+    """Four different digits, a question about one of them, and its answer. They follow from `name`."""
     rng = random.Random(name)
     image, half = Image.new("RGB", (PIXELS, PIXELS), "white"), PIXELS // 2
-    colors = dict(zip(SIDES, rng.sample(pictures.INKS, len(SIDES)), strict=True))
-    for column, side in enumerate(SIDES):
-        left, top, right, bottom = (rng.randint(0, half // 5) for _ in range(4))
-        box = (column * half + left, top, (column + 1) * half - right, PIXELS - bottom)
-        ImageDraw.Draw(image).rectangle(box, fill=colors[side])
-    asked = rng.choice(SIDES)
-    return image, f"What color is on the {asked}?", colors[asked]
+    digits = dict(zip(CORNERS, rng.sample(list(DIGITS), len(CORNERS)), strict=True))
+    for index, corner in enumerate(CORNERS):
+        font = ImageFont.truetype(pictures.FONT_FOLDER / rng.choice(pictures.FONTS), rng.randint(32, 64))
+        middle = [place * half + rng.randint(half // 4, 3 * half // 4) for place in (index % 2, index // 2)]
+        ImageDraw.Draw(image).text(middle, digits[corner], rng.choice(pictures.INKS), font, "mm")
+    asked = rng.choice(CORNERS)
+    return image, f"Which digit is at the {asked}?", DIGITS[digits[asked]]
 
 
 def _save_small_model(folder: Path) -> None:
-    """SmolVLM for views of `PIXELS` pixels, with an even sample of its table of positions."""
+    """SmolVLM for views of `PIXELS` pixels, with a corner of its table of positions. A sample of the whole blinds it."""
     model, _ = mmkernels.from_pretrained(tasks.MODEL, dtype=torch.float32)
     config, embeddings = model.config.vision_config, model.model.vision_model.embeddings
-    patches, stride = config.image_size // config.patch_size, config.image_size // PIXELS
-    table = embeddings.position_embedding.weight.view(patches, patches, -1)[::stride, ::stride]
+    patches, kept = config.image_size // config.patch_size, PIXELS // config.patch_size
+    table = embeddings.position_embedding.weight.view(patches, patches, -1)[:kept, :kept]
     embeddings.position_embedding, config.image_size = nn.Embedding.from_pretrained(table.flatten(0, 1)), PIXELS
     model.save_pretrained(folder)
     tasks.processor(PIXELS).save_pretrained(folder)
@@ -56,7 +57,7 @@ def _save_records(file: Path, seed: int) -> None:
         for index in range(STEPS * BATCH):
             image, question, answer = draw(f"train {seed} {index}")
             image.save(file.with_name(f"{index}.png"))
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": f"{answer.title()}."}]
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer.title()}]
             print(json.dumps({"image": f"{index}.png", "messages": turns}), file=lines)
 
 
