@@ -42,7 +42,7 @@ def draw(name: str) -> tuple[Image.Image, str, str]:
 
 
 def _save_small_model(folder: Path) -> None:
-    """SmolVLM for views of `PIXELS` pixels, with a corner of its table of positions. A sample of the whole blinds it."""
+    """SmolVLM for views of `PIXELS` pixels, with a corner of its table of positions; a sample of it sees less."""
     model, _ = mmkernels.from_pretrained(tasks.MODEL, dtype=torch.float32)
     config, embeddings = model.config.vision_config, model.model.vision_model.embeddings
     patches, kept = config.image_size // config.patch_size, PIXELS // config.patch_size
