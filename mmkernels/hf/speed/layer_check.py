@@ -135,9 +135,8 @@ def _wire(layer: nn.Module, probe: Probe, returns_weights: bool) -> LayerWiring:
             raise Unrecognised("its forward passes other arguments to its attention")
     if "dtype" in probe.names():  # the probe has seen only one
         raise Unrecognised("its forward depends on the dtype")
-    if (
-        CHECKPOINTING not in probe.names()
-    ):  # then only transformers' wrapper reads it, and a fused layer does as that does
+    # Where only transformers' wrapper reads this flag, a fused layer acts on it as that does.
+    if CHECKPOINTING not in probe.names():
         probe.settings.pop((CHECKPOINTING,), None)
     return wiring._replace(checked=probe.checked())
 
