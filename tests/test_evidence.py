@@ -36,6 +36,11 @@ def test_intervals_are_binomial_and_comparisons_are_paired():
     assert scores.Score(np.concatenate([found, 0 * found]), score.wanted).share_of(score) == (0.5, 0.5, 0.5)
 
 
+def test_a_score_splits_by_the_words_on_a_page():
+    score = scores.Score(np.array([[1, 1, 0, 2]]), np.array([1, 2, 1, 2]))
+    assert [score.with_words(count).estimate().value for count in (1, 2)] == [0.5, 0.75]
+
+
 @pytest.mark.skipif(not all(path.exists() for path in pictures.NEEDS), reason=f"needs {pictures.PACKAGES}")
 def test_the_splits_share_no_name_picture_or_word():
     stamps, words = pictures.stamps_by_split(), pictures.words_by_split(set(pictures.DICTIONARY.read_text().split()))

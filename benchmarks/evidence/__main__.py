@@ -11,7 +11,7 @@ from benchmarks.evidence import merging, pictures, regions, speed, target
 
 def experiments(seeds: int) -> dict[str, Callable[[], dict[str, Any]]]:
     """By the name of their result."""
-    found = {"tower": target.tower, "original": target.original}
+    found = {"original": target.original}
     found |= {f"speed {name}": partial(speed.run, name) for name in speed.MODELS}
     for name in ("window 1 x 2", "window 2", "window 4", "half-size image"):
         found[f"untrained {name}"] = partial(merging.untrained, name)

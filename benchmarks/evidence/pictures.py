@@ -39,7 +39,7 @@ class Size:
     pages: int
 
 
-SIZES = {"test": Size(80, 60), "validation": Size(24, 60), "train": Size(160, 280)}
+SIZES = {"test": Size(80, 240), "validation": Size(24, 60), "train": Size(160, 280)}
 LARGE = Size(280, 300)  # a second training set, with more objects and fuller pages
 WORDS_A_PAGE = {"test": range(1, 4), "validation": range(1, 4), "train": range(1, 6), "large": range(1, 8)}
 

@@ -1,17 +1,20 @@
 """Writes the tables of docs/evidence.md, and its chart, from the results: `python -m benchmarks.evidence.report`."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.evidence.pictures import WORDS_A_PAGE
 from benchmarks.evidence.scores import Score, mean, results
 from benchmarks.report.text import table, with_range
 
 DOCS = Path(__file__).parents[2] / "docs"
 TASKS = {"objects": "Naming objects", "words": "Reading words"}
 WINDOWS = {"1 x 2": 32, "2": 16, "4": 4}  # and the tokens that each leaves
+ALL_PAGES = ("test", "other pages")
+_AGAINST_ORIGINAL = ("Pictures", "Unmerged", "Window 2, distilled", "Share kept")
 
 
 def _window(window: str) -> str:
@@ -24,27 +27,41 @@ def _cell(score: Score) -> str:
 
 
 def _cells(name: str, part: str = "test") -> list[str]:
-    return [_cell(Score.of(name, task, part)) for task in TASKS]
+    return [_cell(Score.of(name, task, [part])) for task in TASKS]
+
+
+def _against_original(title: str, original: Score, distilled: Score) -> list[str]:
+    kept = distilled.share_of(original).text(".0%")
+    return [title, str(len(original.wanted)), _cell(original), _cell(distilled), kept]
+
+
+def _target_scores(task: str, parts: Sequence[str]) -> tuple[Score, Score]:
+    return Score.of("original", task, parts), Score.of("target", task, parts)
 
 
 def target() -> str:
-    rows = [(title, task, "test") for task, title in TASKS.items()]
-    rows.append(("The text's color, never asked in training", "color", "test"))
-    rows += [(f"{title}, five views", task, "five views") for task, title in TASKS.items()]
-    lines = []
-    for title, task, part in rows:
-        original, distilled = Score.of("original", task, part), Score.of("target", task, part)
-        kept = distilled.share_of(original).text(".0%")
-        lines.append([title, str(len(original.wanted)), _cell(original), _cell(distilled), kept])
-    return table(["Question", "Pictures", "Unmerged", "Window 2, distilled", "Share kept"], lines)
+    questions = [
+        (TASKS["objects"], "objects", ["test"]),
+        (TASKS["words"], "words", ALL_PAGES),
+        ("The text's color, never asked in training", "color", ["other pages"]),
+        *[(f"{title}, five views", task, ["five views"]) for task, title in TASKS.items()],
+    ]
+    rows = [_against_original(title, *_target_scores(task, parts)) for title, task, parts in questions]
+    return table(["Question", *_AGAINST_ORIGINAL], rows)
+
+
+def crowding() -> str:
+    scores = _target_scores("words", ALL_PAGES)
+    rows = [
+        _against_original(str(count), *[score.with_words(count) for score in scores]) for count in WORDS_A_PAGE["test"]
+    ]
+    return table(["Words on the page", *_AGAINST_ORIGINAL], rows)
 
 
 def cost() -> str:
-    (tower,), run = results("tower"), results("target")[0]
-    rest = f"The original's {run['questions']:,} answers, and {run['steps']} steps of {run['batch']}"
-    parts = {f"The tower, on {tower['pictures']} pictures": tower["seconds"], rest: run["seconds"]}
-    parts["In all"] = sum(parts.values())
-    return table(["Part", "CPU minutes on one core"], [[part, f"{time / 60:.1f}"] for part, time in parts.items()])
+    run = results("target")[0]
+    counts = [f"{run[name]:,}" for name in ("pictures", "questions", "steps", "cores")]
+    return table(["Pictures", "Questions", "Steps", "Cores", "Minutes"], [[*counts, f"{run['seconds'] / 60:.1f}"]])
 
 
 def windows() -> str:
@@ -118,7 +135,7 @@ def speed() -> str:
     return table(header, list(_speed_rows()))
 
 
-TABLES = (target, cost, windows, changes, text, prompt_cls, speed)
+TABLES = (target, cost, crowding, windows, changes, text, prompt_cls, speed)
 
 
 def with_tables(page: str) -> str:

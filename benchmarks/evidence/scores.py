@@ -58,10 +58,17 @@ class Score:
     wanted: np.ndarray  # [pictures]
 
     @classmethod
-    def of(cls, name: str, task: str, part: str = "test") -> "Score":
-        seeds = [result[part][task] for result in results(name) if part in result]
+    def of(cls, name: str, task: str, parts: Sequence[str] = ("test",)) -> "Score":
+        """On the pictures of all these `parts` of a result."""
+        having = [result for result in results(name) if all(part in result for part in parts)]
+        seeds = [[pair for part in parts for pair in result[part][task]] for result in having]
         found = [[words_found(wanted, answer) for wanted, answer in seed] for seed in seeds]
         return cls(np.array(found), np.array([len(wanted.split()) for wanted, _ in seeds[0]]))
+
+    def with_words(self, count: int) -> "Score":
+        """On the pictures that have this many wanted words."""
+        chosen = self.wanted == count
+        return Score(self.found[:, chosen], self.wanted[chosen])
 
     def by_seed(self) -> np.ndarray:
         return self.found.sum(1) / self.wanted.sum()

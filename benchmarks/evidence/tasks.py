@@ -17,6 +17,7 @@ from mmkernels.training.distill import Answerer, Question, Teacher
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CACHE = Path("build/evidence")
 MAX_NEW_TOKENS = 12
+FIRST_PAGES = 60  # of a split. The test split's others are kept for the target.
 PROMPTS = {"objects": "What object is this?", "words": "Read all the words.", "color": "What color is the text?"}
 SEEN = ("objects", "words")
 # For variety in training. None asks for a color.
@@ -74,9 +75,9 @@ def training_questions() -> list[Question]:
     return first + second[::2]
 
 
-def ask(model: Answerer, tasks: tuple[str, ...] = SEEN, split: str = "test", most: int | None = None) -> Answers:
-    """The answers about the first `most` pictures of each task, or all."""
-    asked = {task: questions(split)[task][:most] for task in tasks}
+def ask(model: Answerer, tasks: tuple[str, ...] = SEEN, split: str = "test", part: slice | None = None) -> Answers:
+    """The answers about this `part` of each task's pictures; by default all objects, and the first pages."""
+    asked = {task: questions(split)[task][part or slice(None if task == "objects" else FIRST_PAGES)] for task in tasks}
     return {
         task: [(question.answer, answer) for question, answer in zip(group, model.answer(group), strict=True)]
         for task, group in asked.items()
